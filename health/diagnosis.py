@@ -1,0 +1,157 @@
+"""The one classifier: exceptions, exit statuses and stderr in; a kind, a cause and advice out."""
+
+import re
+import signal
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+from health.faults import Fault, FaultError, Kind
+from health.text import redact
+
+_EVIDENCE_LINES = 30
+_EVIDENCE_BYTES = 4000
+_CAUSE_LENGTH = 400
+
+
+class _Rule(NamedTuple):
+    kind: Kind
+    pattern: str
+    advice: str
+    retryable: bool = True
+
+
+# In order of rank: a cause comes before the errors that it brings about elsewhere.
+_RULES = (
+    _Rule(
+        "hardware",
+        r"uncorrectable (ECC|NVLink) error|\bXid\b.{0,40}\d|GPU has fallen off the bus|cudaErrorECCUncorrectable",
+        "Take the node out of service, and look at `nvidia-smi -q` and `dmesg` there.",
+    ),
+    _Rule(
+        "disk",
+        r"No space left on device|Disk quota exceeded|\[Errno 27\] File too large",
+        "Free some room on the disk that holds the run folder, or lower checkpoint.keep.",
+    ),
+    _Rule(
+        "disk",
+        r"Read-only file system",
+        "Make the run folder writable on every node.",
+        retryable=False,
+    ),
+    _Rule(
+        "memory",
+        r"out of memory|OutOfMemoryError|\bMemoryError\b|(can't|Cannot) allocate memory|std::bad_alloc"
+        r"|running low on memory|CUBLAS_STATUS_ALLOC_FAILED|could not create a primitive$",
+        "Lower trainer.max_tokens_per_gpu or engine.max_running_requests, or give the job more memory.",
+    ),
+    _Rule(
+        "descriptors",
+        r"Too many open files",
+        "Raise the hard limit on open files (`ulimit -Hn`), or lower rollout.max_concurrency.",
+    ),
+    _Rule(
+        "startup",
+        r"^\s*(ModuleNotFoundError|ImportError): ",
+        "Install the module for the Python interpreter that this node runs.",
+        retryable=False,
+    ),
+    _Rule(
+        "connection",
+        r"[Aa]ddress already in use|EADDRINUSE",
+        "Another program took the port. If this repeats, check the node's range of local ports.",
+    ),
+    _Rule(
+        "connection",
+        r"Connection (closed by peer|reset|refused)|ConnectError|ConnectTimeout|ConnectionError|ActorUnavailableError",
+        "Check the network between the nodes, and that the other side is up.",
+    ),
+)
+
+_FATAL_SIGNALS = {
+    "Segmentation fault": signal.SIGSEGV,
+    "Aborted": signal.SIGABRT,
+    "Bus error": signal.SIGBUS,
+    "Illegal instruction": signal.SIGILL,
+    "Floating point exception": signal.SIGFPE,
+}
+_CRASH_ADVICE = "The process's log is in the run folder, under logs/."
+_START_ADVICE = "A restart cannot cure this. Fix the cause on that node."
+
+
+def of_exception(error: BaseException, *, starting: bool = False) -> Fault:
+    """Diagnoses an exception, with the whole chain of its causes. One raised by start-up code is not worth a retry."""
+    if isinstance(error, FaultError):
+        return error.fault
+    # Only the messages are matched: a quoted line of source code may mention anything.
+    messages = ["".join(traceback.format_exception_only(link)).strip() for link in _chain(error)]
+    evidence = "".join(traceback.format_exception(error))
+    if known := _match("\n".join(messages), evidence):
+        return known
+    if starting:
+        return _fault("startup", messages[0], evidence, _START_ADVICE, retryable=False)
+    return _fault("unknown", messages[0], evidence, _CRASH_ADVICE)
+
+
+def of_exit(status: int | None, stderr: str, *, oom_killed: bool = False, starting: bool = False) -> Fault:
+    """Diagnoses a process's end. `status` is its exit code, minus its signal, or None if nobody could read it."""
+    if oom_killed:
+        advice = next(rule.advice for rule in _RULES if rule.kind == "memory")
+        return _fault("memory", "killed by the kernel's OOM killer (SIGKILL)", stderr, advice)
+    if status is None:
+        status = _signal_in(stderr)
+    # What a process printed before an outside signal ended it says nothing about why.
+    if status not in (-signal.SIGKILL, -signal.SIGTERM) and (known := _match(_last(stderr), stderr)):
+        return known
+    if status is None:
+        return _fault("crash", "died without a word, as a process does on SIGKILL", stderr, _CRASH_ADVICE)
+    if status < 0:
+        return _fault("crash", f"killed by {_signal_name(-status)}", stderr, _CRASH_ADVICE)
+    cause = ": ".join([f"exited with code {status}", *stderr.strip().splitlines()[-1:]])
+    if starting:
+        return _fault("startup", cause, stderr, _START_ADVICE, retryable=False)
+    return _fault("crash", cause, stderr, _CRASH_ADVICE)
+
+
+def log_tail(path: Path, start: int = 0) -> str:
+    """The last of what was written to a log from byte `start` on. A missing log is an empty one."""
+    try:
+        with path.open("rb") as log:
+            log.seek(max(start, path.stat().st_size - 4 * _EVIDENCE_BYTES))
+            return log.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    links = [error]
+    while (link := links[-1].__cause__ or links[-1].__context__) is not None and link not in links:
+        links.append(link)
+    return links
+
+
+def _match(text: str, evidence: str) -> Fault | None:
+    for rule in _RULES:
+        for line in text.splitlines():
+            if re.search(rule.pattern, line):
+                return _fault(rule.kind, line, evidence, rule.advice, retryable=rule.retryable)
+    return None
+
+
+def _signal_in(stderr: str) -> int | None:
+    """The fatal signal that Python's fault handler or Ray's reported."""
+    if found := re.search(r"\*\*\* (SIG[A-Z]+) received", stderr):
+        return -signal.Signals[found[1]]
+    return next((-number for words, number in _FATAL_SIGNALS.items() if f"Fatal Python error: {words}" in stderr), None)
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
+
+
+def _last(text: str) -> str:
+    return "\n".join(text.strip().splitlines()[-_EVIDENCE_LINES:])[-_EVIDENCE_BYTES:]
+
+
+def _fault(kind: Kind, cause: str, evidence: str, advice: str, *, retryable: bool = True) -> Fault:
+    return Fault(kind, " ".join(redact(cause).split())[:_CAUSE_LENGTH], _last(redact(evidence)), advice, retryable)

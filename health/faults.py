@@ -1,0 +1,81 @@
+"""What went wrong, and what was done about it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Kind = Literal[
+    "crash",
+    "hang",
+    "connection",
+    "startup",
+    "descriptors",
+    "engine",
+    "sample",
+    "memory",
+    "numerical",
+    "hardware",
+    "disk",
+    "checkpoint",
+    "preemption",
+    "unknown",
+]
+
+Action = Literal[
+    "retry",
+    "restart worker",
+    "restart group",
+    "shrink memory",
+    "avoid node",
+    "set aside",
+    "skip batch",
+    "roll back",
+    "wait for room",
+    "restart everything",
+    "stop",
+]
+
+
+class Fault(Struct, frozen=True):
+    """A diagnosis, and the process that it is about. Whoever knows the process fills in `role`, `index` and `node`."""
+
+    kind: Kind
+    cause: str
+    evidence: str = ""
+    advice: str = ""
+    retryable: bool = True
+    role: str = ""
+    index: int = 0
+    node: str = ""
+
+    @property
+    def where(self) -> str:
+        return f"{self.role} {self.index}" + (f" on {self.node}" if self.node else "") if self.role else "the run"
+
+
+class Incident(Struct, frozen=True):
+    """A fault that was noticed. It is open until `recovered_at` is set."""
+
+    fault: Fault
+    action: Action
+    launch: str
+    rollout_id: int
+    detected_at: float
+    recovered_at: float | None = None
+    stacks: str | None = None
+    """The file that holds every process's Python stacks, relative to the run folder."""
+
+
+class FaultError(Exception):
+    """Raised by code that knows the diagnosis."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return self.fault.cause
+
+
+class Refusal(Exception):
+    """The command cannot be carried out as given. The message is for the user, and says what to change."""

@@ -1,0 +1,88 @@
+"""Telling frozen and stuck from slow.
+
+Time is counted in the observer's own ticks, never read from a clock: an observer that was itself paused or
+starved has seen nothing, and must not blame anyone for it.
+"""
+
+import asyncio
+import math
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from health.processes import Process, cpu_time, is_runnable
+
+TICK = 0.5
+_STALL_MARGIN = 10
+
+
+def ticks(seconds: float) -> int:
+    return math.ceil(seconds / TICK)
+
+
+async def expires(future: asyncio.Future[object], seconds: float) -> bool:
+    """Waits for `future`, and says whether this process lived through `seconds` without its finishing."""
+    for _ in range(ticks(seconds)):
+        await asyncio.wait([future], timeout=min(TICK, seconds))
+        if future.done():
+            return False
+    return True
+
+
+class Sighting(Struct, frozen=True):
+    frozen: tuple[Process, ...] = ()
+    gone: tuple[Process, ...] = ()
+
+
+class FreezeWatch:
+    """Looks at processes from outside. Every process of a run wakes on a timer, so a live one always gains CPU time.
+
+    Frozen means gaining none, and having no thread that waits for a core, at every tick for `timeout` seconds.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._limit = ticks(timeout)
+        self._still: dict[Process, tuple[int | None, int]] = {}
+
+    def tick(self, processes: Iterable[Process]) -> Sighting:
+        before, self._still, gone = self._still, {}, []
+        for process in processes:
+            if not process.is_local:
+                continue
+            if not process.is_alive():
+                gone.append(process)
+                continue
+            now = cpu_time(process.pid)
+            then, count = before.get(process, (None, 0))
+            self._still[process] = (now, count + 1 if now == then and not is_runnable(process.pid) else 0)
+        return Sighting(tuple(p for p, (_, count) in self._still.items() if count >= self._limit), tuple(gone))
+
+
+class StallWatch:
+    """Notices a counter that has stopped while there is work to do.
+
+    The deadline is `floor` seconds, or ten times the longest pause after which the counter did move, if that is more.
+    """
+
+    def __init__(self, floor: float) -> None:
+        self._floor = ticks(floor)
+        self._longest = 0
+        self._waited = 0
+        self._counter: object = None
+
+    @property
+    def seconds(self) -> float:
+        return self._waited * TICK
+
+    def reset(self) -> None:
+        self._waited = 0
+
+    def tick(self, counter: object, *, busy: bool, loose: float | None = None) -> bool:
+        """Says whether the deadline has passed. With `loose`, that is the deadline, and nothing is learnt."""
+        if busy and counter == self._counter:
+            self._waited += 1
+        else:
+            if loose is None:
+                self._longest = max(self._longest, self._waited)
+            self._counter, self._waited = counter, 0
+        return self._waited >= max(self._floor, _STALL_MARGIN * self._longest, ticks(loose or 0))

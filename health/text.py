@@ -1,0 +1,26 @@
+"""Making other people's text safe to keep and to show."""
+
+import os
+import re
+
+_SECRET_NAME = re.compile(r"TOKEN(?!IZER|S)|SECRET|PASSWORD|PASSWD|CREDENTIAL|API_?KEY|ACCESS_KEY|_KEY$", re.IGNORECASE)
+_SECRET_VALUE = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)|(?<=Bearer )[\w.~+/=-]{8,}")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def redact(text: str) -> str:
+    """Hides the environment's secrets, passwords in URLs and bearer tokens. The result can be encoded as UTF-8."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name):
+            text = text.replace(value, f"<{name}>")
+    return _SECRET_VALUE.sub("<hidden>", text).encode(errors="backslashreplace").decode()
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would obey."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def size(count: float) -> str:
+    """A number of bytes, for a person."""
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -1,0 +1,1 @@
+"""The command line, the launcher, the supervisor, the RL loop and the run folder."""

@@ -1,0 +1,1 @@
+"""The embedded engine: an HTTP server over any transformers causal model."""

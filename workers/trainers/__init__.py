@@ -1,0 +1,1 @@
+"""Trainer ranks, and the RL loss."""
