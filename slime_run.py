@@ -8,6 +8,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import os
+import pkgutil
 import sys
 from typing import Any
 
@@ -27,11 +28,23 @@ for _package in ("health", "workers", "orchestrator"):
 class Actor:
     """The one class that Ray sees. It is defined here so that a Ray worker imports this module first."""
 
-    async def host(self, kind: type, *args: Any) -> Any:
-        """Makes this actor a `kind`, once, and says who it is."""
+    async def settle(self, role: str, index: int, log: str) -> Any:
+        """Says who and where it is. Like `host`, it may be asked again."""
+        if not hasattr(self, "_birth"):
+            self._birth = importlib.import_module("orchestrator.actors").settle(role, index, log)
+        return self._birth
+
+    async def host(self, kind: str, context: Any, *args: Any) -> Any:
+        """Makes this actor an instance of the class that `kind` names. Returns a fault if that fails."""
         if not hasattr(self, "_hosted"):
-            self._hosted = kind(*args)
-        return self._hosted.identity
+            try:
+                self._hosted = pkgutil.resolve_name(kind)(self._birth.process, context, self._birth.address, *args)
+            except (Exception, SystemExit) as error:
+                return importlib.import_module("health.diagnosis").of_exception(error, starting=True)
+        return None
+
+    async def perform(self, function: str, *args: Any) -> Any:
+        return pkgutil.resolve_name(function)(*args)
 
     async def invoke(self, method: str, *args: Any) -> Any:
         return await getattr(self._hosted, method)(*args)

@@ -17,7 +17,7 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class HealthConfig(Section, frozen=True):
-    """Deadlines, in seconds."""
+    """Deadlines, in seconds, and how much a worker may leak."""
 
     frozen_timeout: Annotated[float, Meta(ge=2, le=1e9)] = 8.0
     stall_timeout: Annotated[float, Meta(ge=2, le=1e9)] = 60.0
@@ -26,6 +26,7 @@ class HealthConfig(Section, frozen=True):
     disk_timeout: NonNegative = 60.0
     grace_period: Positive = 25.0
     lease: Annotated[float, Meta(ge=5, le=1e9)] = 300.0
+    max_leak_mib: Count = 2048
 
 
 class MetricsConfig(Section, frozen=True):

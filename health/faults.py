@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
+
+from health.processes import Process
 
 Kind = Literal[
     "crash",
@@ -22,6 +24,7 @@ Kind = Literal[
 ]
 
 Action = Literal[
+    "report",
     "retry",
     "restart worker",
     "restart group",
@@ -37,7 +40,7 @@ Action = Literal[
 
 
 class Fault(Struct, frozen=True):
-    """A diagnosis, and the process that it is about. Whoever knows the process fills in `role`, `index` and `node`."""
+    """A diagnosis, and the process that it is about."""
 
     kind: Kind
     cause: str
@@ -48,9 +51,17 @@ class Fault(Struct, frozen=True):
     index: int = 0
     node: str = ""
 
+    def of(self, process: Process) -> "Fault":
+        return structs.replace(self, role=process.role, index=process.index, node=process.node)
+
+    @property
+    def who(self) -> str:
+        name = "rollout actor" if self.role == "rollout" else self.role.replace("_", " ")
+        return f"{name} {self.index}" if name else "the run"
+
     @property
     def where(self) -> str:
-        return f"{self.role} {self.index}" + (f" on {self.node}" if self.node else "") if self.role else "the run"
+        return self.who + (f" on {self.node}" if self.node else "")
 
 
 class Incident(Struct, frozen=True):
@@ -62,6 +73,10 @@ class Incident(Struct, frozen=True):
     rollout_id: int
     detected_at: float
     recovered_at: float | None = None
+    charged: bool = False
+    """Whether it counts towards escalation: the policy chose the action."""
+    reason: str = ""
+    """Why the policy chose it."""
     stacks: str | None = None
     """The file that holds every process's Python stacks, relative to the run folder."""
 
@@ -79,3 +94,7 @@ class FaultError(Exception):
 
 class Refusal(Exception):
     """The command cannot be carried out as given. The message is for the user, and says what to change."""
+
+
+class Fenced(Exception):
+    """A successor has taken over."""

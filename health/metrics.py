@@ -29,8 +29,7 @@ class RunCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         view = self._view()
-        trained = 0 if view.rollout_id is None else view.rollout_id + 1
-        yield _gauge("rollouts_trained", "Rollouts trained on, in the surviving history.", trained)
+        yield _gauge("rollouts_trained", "Rollouts trained on, in the surviving history.", view.trained)
         yield _gauge("rollouts_planned", "The run's num_rollout.", view.num_rollout)
         yield _gauge("goodput_ratio", "Share of time since the first rollout that went to kept work.", view.goodput)
         yield _gauge("exact", "1 while the result equals that of an undisturbed run.", view.exact)

@@ -7,6 +7,7 @@ starved has seen nothing, and must not blame anyone for it.
 import asyncio
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import Struct
 
@@ -20,7 +21,7 @@ def ticks(seconds: float) -> int:
     return math.ceil(seconds / TICK)
 
 
-async def expires(future: asyncio.Future[object], seconds: float) -> bool:
+async def expires(future: asyncio.Future[Any], seconds: float) -> bool:
     """Waits for `future`, and says whether this process lived through `seconds` without its finishing."""
     for _ in range(ticks(seconds)):
         await asyncio.wait([future], timeout=min(TICK, seconds))

@@ -85,11 +85,16 @@ def resident_bytes(pid: int) -> int:
 
 def kill(processes: Iterable[Process], timeout: float = 10.0) -> bool:
     """Kills those of the processes that run on this machine, and says whether they were seen gone in time."""
-    alive = [process for process in processes if process.is_alive()]
-    for process in alive:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(process.pid, signal.SIGKILL)
-    return wait_gone(alive, timeout)
+    return wait_gone([process for process in processes if send(process, signal.SIGKILL)], timeout)
+
+
+def send(process: Process, number: int) -> bool:
+    """Signals that very process, and says whether it was there to get it."""
+    with contextlib.suppress(ProcessLookupError):
+        if process.is_alive():
+            os.kill(process.pid, number)
+            return True
+    return False
 
 
 def wait_gone(processes: list[Process], timeout: float) -> bool:
@@ -155,7 +160,14 @@ def settle_in(log: Path) -> int:
 
 def helper_command(module: str, *args: object) -> list[str]:
     """The command that runs `module.main(*args)` in a new interpreter, with the working folder off its path."""
-    return [sys.executable, "-P", "-c", "import sys, slime_run; slime_run.helper(*sys.argv[1:])", module, *map(str, args)]
+    return [
+        sys.executable,
+        "-P",
+        "-c",
+        "import sys, slime_run; slime_run.helper(*sys.argv[1:])",
+        module,
+        *map(str, args),
+    ]
 
 
 def _stat(pid: int | str) -> list[str] | None:

@@ -32,6 +32,10 @@ class RunView(Struct, frozen=True):
     diagnosis: Fault | None
     """Why a failed run stopped."""
 
+    @property
+    def trained(self) -> int:
+        return 0 if self.rollout_id is None else self.rollout_id + 1
+
     def to_json(self) -> dict[str, Any]:
         return structs.asdict(self) | {
             "processes": [{"role": p.role, "index": p.index, "pid": p.pid, "node": p.node} for p in self.processes],

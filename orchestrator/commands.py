@@ -1,0 +1,111 @@
+"""One function for each command: from its arguments to its exit code."""
+
+import json
+import signal
+import sys
+import time
+from argparse import Namespace
+
+from health.faults import Refusal
+from orchestrator import folder
+from orchestrator.exits import FINISHED
+from orchestrator.journal import Follower
+from orchestrator.progress import describe_view, say
+from orchestrator.status import ACTIVE, read_view
+
+
+def launch(args: Namespace) -> int:
+    from orchestrator import doctor, launcher
+    from orchestrator.planning import Command
+
+    command = Command(args.config, args.overrides, args.address)
+    if args.dry_run:
+        return doctor.dry_run(command, args.run_dir)
+    if args.run_dir is None:
+        raise Refusal("launch needs --run-dir DIR, the folder that will hold the run.")
+    _stop_on_signals()
+    return launcher.launch(command, args.run_dir)
+
+
+def resume(args: Namespace) -> int:
+    from orchestrator import launcher
+    from orchestrator.planning import Command
+
+    _stop_on_signals()
+    return launcher.launch(Command(None, args.overrides, args.address, args.rewind_to), args.run_dir)
+
+
+def status(args: Namespace) -> int:
+    layout = folder.open_folder(args.run_dir)
+    follower, shown = Follower(layout.journal), None
+    while True:
+        view = read_view(layout, follower)
+        if shown != (shown := (view.state, view.phase, view.rollout_id, view.processes, view.incidents[-1:])):
+            if args.json:
+                print(json.dumps(view.to_json()), flush=True)
+            else:
+                if args.watch:
+                    print("\x1b[H\x1b[2J" if sys.stdout.isatty() else "", flush=True)
+                say(describe_view(view))
+        if not args.watch or view.state not in ACTIVE:
+            return FINISHED
+        time.sleep(0.5)
+
+
+def stop(args: Namespace) -> int:
+    """Through a file, so that it works from any host that sees the folder."""
+    layout = folder.open_folder(args.run_dir)
+    if not folder.is_locked(layout) or not (holder := folder.read_holder(layout)):
+        say(f"{args.run_dir} is not running.")
+        return FINISHED
+    try:
+        layout.stop_request.unlink(missing_ok=True)
+        layout.stop_request.symlink_to(holder.launch)  # Needs no room on the disk, and appears in one step.
+    except OSError as error:
+        raise Refusal(f"Cannot ask {args.run_dir} to stop: {error.strerror}.") from error
+    patience = Follower(layout.journal).state.settings.get("health.grace_period", 25) + 30
+    deadline = time.monotonic() + patience
+    while folder.is_locked(layout) and folder.read_holder(layout) == holder:
+        if time.monotonic() > deadline:
+            who = f"process {holder.process.pid} on {holder.process.node}"
+            raise Refusal(f"The launcher, {who}, has not stopped in {patience:g} s. Killing it loses nothing recorded.")
+        time.sleep(0.1)
+    say(f"{args.run_dir} has {read_view(layout).state}.")
+    return FINISHED
+
+
+def export(args: Namespace) -> int:
+    from orchestrator.export import export
+
+    _stop_on_signals()
+    return export(folder.open_folder(args.run_dir), args.out)
+
+
+def doctor(args: Namespace) -> int:
+    from orchestrator.doctor import doctor
+    from orchestrator.planning import Command
+
+    _stop_on_signals()
+    return doctor(Command(args.config, args.overrides, args.address), args.run_dir)
+
+
+def drill(args: Namespace) -> int:
+    from orchestrator.drill import drill
+    from orchestrator.planning import Command
+
+    _stop_on_signals()
+    command = Command(args.config, args.overrides, args.address)
+    return drill(command, args.fault, args.random, args.seed, args.run_dir, as_json=args.json)
+
+
+def demo(args: Namespace) -> int:
+    from orchestrator.demo import demo
+
+    _stop_on_signals()
+    return demo(args.run_dir)
+
+
+def _stop_on_signals() -> None:
+    """Until something better is set up, these unwind the command as Ctrl-C does."""
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.default_int_handler)

@@ -1,0 +1,192 @@
+"""The config file: reading it, overriding it, and refusing it with a reason.
+
+Between the file and the typed `Config`, settings are a flat dict with dotted keys.
+"""
+
+import difflib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import msgspec
+from msgspec.structs import FieldInfo
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from health.config import Count, HealthConfig, MetricsConfig, Name, Natural, Positive, Section
+from health.faults import Refusal
+from workers import plugins
+from workers.data import DataConfig
+from workers.engines.config import EngineConfig
+from workers.models.source import is_hub_name
+from workers.rewards.config import RewardConfig
+from workers.rollout.config import RolloutConfig
+from workers.trainers.config import TrainerConfig
+
+Settings = dict[str, Any]
+
+MAX_CONFIG_BYTES = 2**20
+_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
+_RIVALS = {"reward.type": "reward.path", "reward.path": "reward.type"}
+
+
+class CheckpointConfig(Section, frozen=True):
+    interval: Count = 10
+    max_seconds: Positive = 1800.0
+    keep: Count = 2
+
+
+class Config(Section, frozen=True):
+    model: Name
+    data: DataConfig
+    reward: RewardConfig
+    seed: Natural = 1234
+    deterministic: bool = True
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    forward_env: tuple[Name, ...] = ()
+    rollout: RolloutConfig = RolloutConfig()
+    engine: EngineConfig = EngineConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    health: HealthConfig = HealthConfig()
+    metrics: MetricsConfig = MetricsConfig()
+
+
+def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for field in msgspec.structs.fields(section):
+        if isinstance(field.type, type) and issubclass(field.type, Section):
+            yield from _fields(field.type, f"{field.name}.")
+        else:
+            yield prefix + field.name, field
+
+
+KEYS = dict(_fields(Config))
+_SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
+
+
+def read_file(path: Path) -> Settings:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+        if len(text) > MAX_CONFIG_BYTES:
+            raise Refusal(f"{path} is larger than the limit of 1 MiB for a config.")
+        tree = _yaml(text, str(path))
+    except OSError as error:
+        raise Refusal(f"Cannot read the config {path}: {error.strerror}.") from error
+    if not isinstance(tree, dict):
+        raise Refusal(f"{path} must hold `key: value` lines, with at least model, data and reward.")
+    settings: Settings = {}
+    for key, value in _flatten(tree):
+        if key in settings:
+            raise Refusal(f"{path} sets {key} twice.")
+        settings[key] = value
+    return _anchor(settings, [path.absolute().parent])
+
+
+def read_overrides(overrides: Sequence[str], folder: Path) -> Settings:
+    """A relative path is looked for in `folder`, the config file's, and then in the working folder."""
+    settings: Settings = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise Refusal(f"{override!r} is not an override. Write KEY=VALUE, such as rollout.num_rollout=50.")
+        literal = key in KEYS and Name in (KEYS[key].type, *get_args(KEYS[key].type)) and text != "null"
+        literal = literal and not text.startswith("[")
+        settings.update(_flatten({key: text if literal else _yaml(text, f"The value of {key}")}))
+    for key, rival in _RIVALS.items():
+        if settings.get(key) is not None:
+            settings.setdefault(rival, None)
+    return _anchor(settings, [folder, Path.cwd()])
+
+
+def build(settings: Settings) -> Config:
+    for key, field in KEYS.items():
+        if field.required and key not in settings:
+            raise Refusal(f"The config lacks {key}, which has no default.")
+    tree: dict[str, Any] = {section: {} for section in _SECTIONS}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (tree[section] if section else tree)[name] = value
+    try:
+        return msgspec.convert(tree, Config)
+    except msgspec.ValidationError as error:
+        reason, _, where = str(error).rpartition(" - at `$.")
+        raise Refusal(f"In the config, {where.rstrip('`')}: {reason}.") from error
+
+
+def flat(config: Config) -> Settings:
+    """Every setting, defaults included, as it would come back from JSON."""
+    return dict(_flatten(msgspec.to_builtins(config)))
+
+
+def _yaml(text: str | bytes, source: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise Refusal(f"{source}{line} is not valid YAML: {error.problem}.") from error
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        reason = str(error).partition("\n")[0]
+        raise Refusal(f"{source} is not valid YAML in UTF-8: {reason}.") from error
+
+
+def _flatten(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if (key := f"{prefix}{name}") in KEYS:
+            yield key, _checked(key, value)
+        elif key not in _SECTIONS:
+            raise Refusal(f"Unknown config key {key!r}. Did you mean {_nearest(key)}?")
+        elif isinstance(value, dict):
+            yield from _flatten(value, f"{key}.")
+        elif value is not None:
+            example = next(known for known in KEYS if known.startswith(f"{key}."))
+            raise Refusal(f"In the config, {key} is a section: it holds keys such as {example}.")
+
+
+def _nearest(key: str) -> str:
+    name = key.rpartition(".")[2].replace("-", "_")
+    misplaced = [known for known in KEYS if known.rpartition(".")[2] == name]
+    return difflib.get_close_matches(key, misplaced or [*KEYS, *_SECTIONS], n=1, cutoff=0)[0]
+
+
+def _checked(key: str, value: Any) -> Any:
+    kind = KEYS[key].type
+    if kind is bool and isinstance(value, str):
+        value = _BOOLEANS.get(value.lower(), value)
+    try:
+        return msgspec.json.decode(msgspec.json.encode(msgspec.convert(value, kind, strict=False)))
+    except (msgspec.ValidationError, UnicodeError) as error:
+        choices = [
+            choice for option in (kind, *get_args(kind)) for choice in get_args(option) if isinstance(choice, str)
+        ]
+        reason = f"Choose from: {', '.join(choices)}" if choices else str(error).replace("`", "")
+        shown = "that" if isinstance(value, list | dict) else f"{value!r:.80}"
+        raise Refusal(f"In the config, {key} cannot be {shown}. {reason}.") from error
+
+
+def _anchor(settings: Settings, folders: list[Path]) -> Settings:
+    """Makes paths absolute."""
+
+    def absolute(name: str) -> str:
+        choices = [os.path.join(folder, os.path.expanduser(name)) for folder in folders]
+        return os.path.realpath(next(filter(os.path.exists, choices), choices[0]))
+
+    if any("\0" in value for value in settings.values() if isinstance(value, str)):
+        raise Refusal("A setting holds a NUL character.")
+    if (model := settings.get("model")) and (not is_hub_name(model) or os.path.isdir(absolute(model))):
+        settings["model"] = absolute(model)
+    if "data.path" in settings:
+        settings["data.path"] = absolute(settings["data.path"])
+    if "reward.python_path" in settings:
+        settings["reward.python_path"] = [absolute(folder) for folder in settings["reward.python_path"]]
+    if settings.get("reward.path"):
+        try:
+            source, name = plugins.split(settings["reward.path"])
+        except ValueError as error:
+            raise Refusal(f"In the config, reward.path: {error}.") from error
+        if source.endswith(".py"):
+            settings["reward.path"] = f"{absolute(source)}:{name}"
+        else:
+            settings.setdefault("reward.python_path", list(dict.fromkeys(map(str, [*folders, Path.cwd()]))))
+    return settings

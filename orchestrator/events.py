@@ -1,0 +1,141 @@
+"""The journal's events: everything that can happen to a run. Changing one changes the run folder's format."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from health.faults import Fault, Incident
+from health.processes import Process
+from health.view import Phase
+from workers.models.source import Model
+from workers.samples import Batch, WeightVersion
+from workers.trainers.messages import Checkpoint, Lesson
+
+
+class Plan(Struct, frozen=True):
+    settings: dict[str, Any]
+    """Every setting in force."""
+    given: dict[str, Any]
+    """Those that the last `launch` command was given."""
+    config_folder: str
+    address: str | None
+    model: Model
+    data_digest: str
+
+
+class Step(Struct, frozen=True):
+    """A committed step, and the run's totals after it."""
+
+    lesson: Lesson
+    weights: WeightVersion
+    drawn: int
+    """How many prompts have been drawn."""
+    metrics_end: int
+    """The length of metrics.jsonl."""
+    kept_seconds: float
+    exact: bool
+
+
+class _Event(Struct, frozen=True, tag=True, tag_field="event"):
+    pass
+
+
+class Planned(_Event, frozen=True):
+    plan: Plan
+
+
+class Launched(_Event, frozen=True):
+    id: str
+    metrics_url: str
+    scratch: str | None
+
+
+class Staffed(_Event, frozen=True):
+    """The processes of one actor, or of the launcher. None, once it has gone."""
+
+    owner: str
+    processes: list[Process]
+
+
+class Loaded(_Event, frozen=True):
+    """The pretrained model's weights."""
+
+    weights: WeightVersion
+
+
+class Entered(_Event, frozen=True):
+    phase: Phase
+
+
+class Stored(_Event, frozen=True):
+    batch: Batch
+
+
+class Committed(_Event, frozen=True):
+    step: Step
+    metrics: dict[str, float]
+
+
+class Replaying(_Event, frozen=True):
+    """The trainers are taking this many committed steps again."""
+
+    steps: int
+
+
+class Replayed(_Event, frozen=True):
+    """A replay ended in other bits than the journal had, as it does on another layout."""
+
+    weights: WeightVersion
+
+
+class Saved(_Event, frozen=True):
+    checkpoint: Checkpoint
+
+
+class Lost(_Event, frozen=True):
+    checkpoint: str
+
+
+class Rewound(_Event, frozen=True):
+    """A new lineage, in which `steps` rollouts have been trained on."""
+
+    steps: int
+
+
+class Diverged(_Event, frozen=True):
+    """From here on, the result is not that of an undisturbed run."""
+
+    reason: str
+
+
+class Noticed(_Event, frozen=True):
+    incident: Incident
+
+
+class Recovered(_Event, frozen=True):
+    """Every part is in working order again."""
+
+
+class Ended(_Event, frozen=True):
+    state: Literal["finished", "stopped", "failed"]
+    diagnosis: Fault | None = None
+
+
+Event = (
+    Planned
+    | Launched
+    | Staffed
+    | Loaded
+    | Entered
+    | Stored
+    | Committed
+    | Replaying
+    | Replayed
+    | Saved
+    | Lost
+    | Rewound
+    | Diverged
+    | Noticed
+    | Recovered
+    | Ended
+)

@@ -1,0 +1,214 @@
+"""All the actors of a launch: hiring the missing, adopting those that exist, and ending those that must go."""
+
+import asyncio
+import collections
+import contextlib
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import ray
+
+from health import processes
+from health.faults import Fault
+from health.probes import TICK, ticks
+from health.processes import Process
+from health.stacks import read_stacks
+from orchestrator import actors, placement
+from orchestrator.events import Staffed
+from orchestrator.journal import Journal
+from orchestrator.placement import Demand
+from orchestrator.troubles import Interrupted, Trouble, settled
+from orchestrator.watch import Watch
+from orchestrator.worker import Worker
+from workers.context import Context
+from workers.shell import Notice
+
+T = TypeVar("T")
+
+_REMEMBERED_NOTICES = 10_000
+_ERRAND_SECONDS = 3.0
+
+
+class Role(NamedTuple):
+    kind: str
+    args: tuple[Any, ...]
+
+
+class Fleet:
+    def __init__(
+        self,
+        context: Context,
+        journal: Journal,
+        roles: dict[str, Role],
+        demands: dict[str, Demand],
+        tasks: asyncio.TaskGroup,
+    ) -> None:
+        self.turn = (journal.number, 0)
+        self.journalled: dict[str, bool] = {}
+        """By a notice's id. False while it waits for a decision."""
+        self.troubles: collections.deque[Trouble] = collections.deque()
+        self.troubled = asyncio.Event()
+        self.workers: dict[str, Worker] = {}
+        self._context, self._journal, self._demands, self._tasks = context, journal, demands, tasks
+        self._roles = roles | {"agent": Role("workers.agent:Agent", ())}
+        self._attending: dict[str, asyncio.Task[None]] = {}
+        self._waiting_since: dict[tuple[str, int], float] = {}
+
+    def adopt(self) -> None:
+        """Takes over this launch's actors. Those that the journal knows and Ray does not died unobserved."""
+        found, prefix, staff = actors.named(), f"{self._context.launch}/", self._journal.state.staff
+        for name, handle in found.items():
+            if name.startswith(prefix) and name.split("/")[1] in self._roles:
+                self._attend(Worker(self, name, handle, staff.get(name, [])))
+        for name in [name for name in staff if name.startswith(prefix) and name not in found]:
+            self.workers[name] = worker = Worker(self, name, None, staff[name])
+            worker.died()
+
+    def hire(self, node_id: str) -> None:
+        """Creates every actor that is missing, with an agent on the supervisor's node and on each that has a worker."""
+        for needed in {node_id, *(w.birth.node_id for w in self.workers.values() if w.birth and w.role != "agent")}:
+            self._hire_agent(needed)
+        for role, demand in self._demands.items():
+            for index in set(range(demand.workers)) - {worker.index for worker in self.of(role)}:
+                avoided = self._journal.state.avoided
+                avoiding = [node.id for node in actors.nodes() if node.name in avoided] if avoided else []
+                name = Worker.make_name(self._context.launch, role, index)
+                self._waiting_since.setdefault((role, index), time.monotonic())
+                self._attend(Worker(self, name, actors.create(name, demand.resources, avoiding=avoiding), []))
+
+    def of(self, role: str) -> list[Worker]:
+        return sorted((w for w in self.workers.values() if w.role == role), key=lambda worker: worker.index)
+
+    def owner(self, process: Process) -> Worker | None:
+        return next((w for w in self.workers.values() if process == w.identity or process in w.processes), None)
+
+    def report(self, notice: Notice) -> None:
+        self.complain(Trouble(notice))
+
+    def complain(self, trouble: Trouble) -> None:
+        notice = trouble.notice
+        if notice.id in self.journalled:
+            return
+        void = notice.witness_of is not None and self.owner(notice.witness_of) is None
+        self.journalled[notice.id] = void or notice.handled is not None
+        if len(self.journalled) > _REMEMBERED_NOTICES:
+            del self.journalled[next(iter(self.journalled))]
+        if notice.handled and not void:
+            state, launch = self._journal.state, self._context.launch
+            self._journal.append(settled(notice.fault, notice.handled, state, launch, notice.detected_at))
+        elif not void:
+            self.troubles.append(trouble)
+            self.troubled.set()
+
+    def restaff(self, worker: Worker) -> None:
+        if worker.name in self.workers:
+            self._waiting_since.pop((worker.role, worker.index), None)
+            if self._journal.state.staff.get(worker.name) != worker.processes:
+                self._journal.append(Staffed(worker.name, worker.processes), durable=False)
+            if worker.birth and worker.role != "agent":
+                self._hire_agent(worker.birth.node_id)
+
+    def watched_by(self, worker: Worker) -> list[Process]:
+        """An agent watches all on its machine, and all there watch the agent."""
+        others = [w for w in self._on(worker.identity.machine) if worker.role == "agent" or w.role == "agent"]
+        return [process for other in others for process in other.processes]
+
+    async def keep_watch(self) -> None:
+        watch = Watch(self._context.health)
+        while True:
+            await asyncio.sleep(TICK)
+            for trouble in watch.tick(list(self.workers.values())):
+                self.complain(trouble)
+            for worker in [worker for worker in self.workers.values() if not worker.processes]:
+                self._mind_unplaced(worker)
+
+    def can_spare(self, node: str) -> bool:
+        if not node or node in self._journal.state.avoided:
+            return False
+        rest = [other for other in actors.nodes() if other.name not in (node, *self._journal.state.avoided)]
+        return placement.shortage(self._demands, rest) is None
+
+    async def retire(self, doomed: Iterable[Process], reason: Fault) -> None:
+        """Ends the processes, an actor with all of its children, and sees them gone where that can be seen."""
+        pairs = [(process, owner) for process in doomed if (owner := self.owner(process))]
+        leaving = {owner for process, owner in pairs if process == owner.identity}
+        for worker in leaving:
+            self._forget(worker)
+        await asyncio.gather(
+            *(self._end_child(process, owner, reason) for process, owner in pairs if owner not in leaving),
+            *(self._end_actor(worker, reason) for worker in leaving),
+        )
+        if leaving:
+            self._journal.append(*(Staffed(worker.name, []) for worker in leaving))
+
+    async def disband(self) -> None:
+        reason = Fault("preemption", "the run has ended")
+        for agents in (False, True):  # The agents are needed to see the others gone.
+            leaving = [worker for worker in self.workers.values() if (worker.role == "agent") == agents]
+            for worker in leaving:
+                self._forget(worker)
+            await asyncio.gather(*(self._end_actor(worker, reason) for worker in leaving))
+
+    async def stacks(self) -> str:
+        everyone = [process for worker in self.workers.values() for process in worker.processes]
+        machines = {process.machine for process in everyone if not process.is_local}
+        asked = [self._on_machine(m, lambda w: w.invoke("stacks", everyone)) for m in machines]
+        return "".join(filter(None, await asyncio.gather(read_stacks(everyone), *asked)))
+
+    def _attend(self, worker: Worker) -> None:
+        self.workers[worker.name] = worker
+        kind, args = self._roles[worker.role]
+        self._attending[worker.name] = self._tasks.create_task(worker.attend(kind, self._context, args))
+
+    def _forget(self, worker: Worker) -> None:
+        del self.workers[worker.name]
+        if attending := self._attending.pop(worker.name, None):
+            attending.cancel()
+
+    def _hire_agent(self, node_id: str) -> None:
+        agents = self.of("agent")
+        if all(agent.pinned_to != node_id for agent in agents):
+            index = next(i for i in itertools.count() if all(agent.index != i for agent in agents))
+            name = Worker.make_name(self._context.launch, "agent", index, node_id)
+            self._attend(Worker(self, name, actors.create(name, {}, on=node_id), []))
+
+    def _mind_unplaced(self, worker: Worker) -> None:
+        """Ray waits for ever for room, and for a worker process that froze at birth. Ask anew, up to a deadline."""
+        health = self._context.health
+        waited = time.monotonic() - self._waiting_since.setdefault((worker.role, worker.index), time.monotonic())
+        if waited > health.capacity_timeout and worker.role in self._demands and worker.silent > ticks(2):
+            lack = placement.shortage(self._demands, actors.nodes()) or "other jobs hold what it needs"
+            cause = f"no node has taken it for {health.capacity_timeout:g} s: {lack}"
+            advice = "Bring the capacity back, or raise health.capacity_timeout."
+            worker.blame(Fault("startup", cause, advice=advice, retryable=False), "unplaced")
+        elif worker.silent >= ticks(health.stall_timeout):
+            self._forget(worker)
+            ray.kill(worker.handle)
+            self.troubled.set()
+
+    def _on(self, machine: str) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.processes and worker.identity.machine == machine]
+
+    async def _on_machine(self, machine: str, errand: Callable[[Worker], Awaitable[T]]) -> T | None:
+        """Has the actor there that answered last do it."""
+        able = [worker for worker in self._on(machine) if worker.pulse and worker.silent < ticks(_ERRAND_SECONDS)]
+        with contextlib.suppress(TimeoutError, Interrupted):
+            if able:
+                runner = min(able, key=lambda worker: (worker.silent > 2, worker.role != "agent"))
+                return await asyncio.wait_for(errand(runner), _ERRAND_SECONDS)
+        return None
+
+    async def _end_child(self, process: Process, owner: Worker, reason: Fault) -> None:
+        with contextlib.suppress(TimeoutError, Interrupted):
+            await asyncio.wait_for(owner.invoke("end", [process], reason), _ERRAND_SECONDS)
+
+    async def _end_actor(self, worker: Worker, reason: Fault) -> None:
+        doomed = [process for process in worker.processes if process.role != "spare"]  # Others may share that.
+        if worker.identity.is_local:
+            await asyncio.to_thread(processes.kill, doomed)
+        else:
+            await self._on_machine(worker.identity.machine, lambda other: other.invoke("end", doomed, reason))
+        if worker.handle:
+            ray.kill(worker.handle)

@@ -1,0 +1,39 @@
+"""metrics.jsonl, a view of the journal. Each row has its own offset, so writing one twice changes nothing."""
+
+import json
+import os
+
+from orchestrator import events
+from orchestrator.journal import history
+from orchestrator.state import State
+from workers.layout import Layout
+from workers.records import write_whole
+
+
+def row(metrics: dict[str, float]) -> bytes:
+    return json.dumps(metrics | {"rollout_id": int(metrics["rollout_id"])}).encode() + b"\n"
+
+
+def write_last(layout: Layout, state: State) -> None:
+    """Adds the last step's row, or mends the file if that is not all that it lacks."""
+    last = row(state.last_metrics) if state.last_metrics else b""
+    descriptor = os.open(layout.metrics, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        start = state.metrics_end - len(last)
+        if start <= os.fstat(descriptor).st_size <= state.metrics_end:
+            os.pwrite(descriptor, last, start)
+            return
+    finally:
+        os.close(descriptor)
+    rebuild(layout)
+
+
+def rebuild(layout: Layout) -> None:
+    rows: list[bytes] = []
+    for entry in history(layout.journal):
+        for event in entry.events:
+            if isinstance(event, events.Committed):
+                rows.append(row(event.metrics))
+            elif isinstance(event, events.Rewound):
+                del rows[event.steps :]
+    write_whole(layout.metrics, [b"".join(rows)])

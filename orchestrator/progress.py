@@ -1,0 +1,130 @@
+"""What a person reads: a line for each rollout and each incident, and a run's status."""
+
+import contextlib
+import os
+import shlex
+import sys
+import textwrap
+import time
+from collections.abc import Iterator, Sequence
+from typing import TextIO
+
+from health.faults import Fault, Incident
+from health.text import printable, redact
+from health.view import RunView
+from orchestrator import events
+from orchestrator.journal import Follower
+from orchestrator.status import read_view
+from workers.layout import Layout
+
+_SHOWN_INCIDENTS = 10
+_FIGURES = {
+    "rollout_id": "rollout {:.0f}",
+    "rollout/raw_reward": "reward {:.3f}",
+    "rollout/response_len/mean": "length {:.1f}",
+    "train/grad_norm": "grad norm {:.3g}",
+    "perf/step_time": "{:.1f} s",
+}
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """A closed pipe or a full disk under the output does not end a run."""
+    stream = stream or sys.stdout
+    with contextlib.suppress(OSError, AttributeError):
+        stream.flush()
+        os.write(stream.fileno(), f"{printable(redact(text))}\n".encode())
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join(f"  {line}".rstrip() for line in lines)
+
+
+def describe_fault(fault: Fault) -> str:
+    lines = [f"{fault.where}: {fault.kind}: {fault.cause}"]
+    if fault.evidence:
+        lines.append(textwrap.indent("\n".join(fault.evidence.splitlines()[-12:]), "  | "))
+    return "\n".join([*lines, fault.advice]).rstrip()
+
+
+def describe_incidents(incidents: Sequence[Incident]) -> str:
+    rows: list[Sequence[object]] = [("rollout", "where", "kind", "action", "recovered in", "cause")]
+    for incident in incidents:
+        fault, back = incident.fault, incident.recovered_at
+        took = f"{back - incident.detected_at:.1f} s" if back else "-"
+        rows.append((incident.rollout_id, fault.who, fault.kind, incident.action, took, fault.cause))
+    return table(rows)
+
+
+def describe_view(view: RunView) -> str:
+    rows: list[Sequence[object]] = [
+        ("state", view.state + (f" ({view.phase})" if view.phase else "")),
+        ("rollouts", f"{view.trained} of {view.num_rollout}"),
+        ("goodput", f"{view.goodput:.0%}"),
+        ("exact", "yes" if view.exact else "no"),
+        ("checkpoint", "none yet" if view.checkpoint is None else f"after rollout {view.checkpoint}"),
+    ]
+    if "rollout/raw_reward" in view.last_metrics:
+        rows.append(("reward", f"{view.last_metrics['rollout/raw_reward']:.3f}"))
+    if view.metrics_url:
+        rows.append(("metrics", view.metrics_url))
+    parts = [table(rows)]
+    if view.processes:
+        parts.append(
+            table([("role", "index", "pid", "node"), *((p.role, p.index, p.pid, p.node) for p in view.processes)])
+        )
+    if view.incidents:
+        total, shown = sum(view.fault_counts.values()), view.incidents[-_SHOWN_INCIDENTS:]
+        parts.append(f"  Incidents: the last {len(shown)} of {total}\n{describe_incidents(shown)}")
+    if view.diagnosis:
+        parts.append(describe_fault(view.diagnosis))
+    return "\n\n".join(parts)
+
+
+class Progress:
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._follower = layout, Follower(layout.journal)
+        self._broken_at: float | None = None
+
+    def show_news(self) -> None:
+        for entry in self._follower.poll():
+            for event in entry.events:
+                for line in self._lines(event, entry.time):
+                    say(f"{time.strftime('%H:%M:%S', time.localtime(entry.time))}  {line}")
+
+    def show_ending(self, *, finished: bool, fault: Fault | None) -> None:
+        view, resume = read_view(self._layout), f"slime-run resume {shlex.quote(str(self._layout.root))}"
+        if fault:
+            say(f"The run has stopped. {describe_fault(fault)}\nThen go on with: {resume}", sys.stderr)
+        elif finished:
+            faults, exact = sum(view.fault_counts.values()), "exact" if view.exact else "not exact"
+            say(f"Finished {view.num_rollout} rollouts. Incidents: {faults}. Goodput {view.goodput:.0%}, {exact}.")
+        else:
+            say(f"Stopped. Go on with: {resume}")
+
+    def _lines(self, event: events.Event, at: float) -> Iterator[str]:
+        match event:
+            case events.Launched():
+                yield f"beginning at rollout {self._follower.state.steps}; metrics at {event.metrics_url}"
+            case events.Committed(metrics=row):
+                figures = [form.format(row[name]) for name, form in _FIGURES.items() if name in row]
+                yield "  ".join(figures)
+            case events.Saved():
+                yield f"checkpoint after rollout {event.checkpoint.weights.steps - 1}"
+            case events.Rewound():
+                yield f"going back to rollout {event.steps}"
+            case events.Diverged():
+                yield f"no longer exact: {event.reason}"
+            case events.Replaying():
+                yield f"replaying {event.steps} stored {'batch' if event.steps == 1 else 'batches'}"
+            case events.Replayed():
+                yield "no longer exact: the replay ended in other bits than the first time"
+            case events.Noticed(incident=incident):
+                if incident.charged and not incident.recovered_at:
+                    self._broken_at = self._broken_at or incident.detected_at
+                fault, why = incident.fault, f" ({incident.reason})" if incident.reason else ""
+                yield f"! {fault.where}: {fault.kind}: {fault.cause} -> {incident.action}{why}"
+            case events.Recovered() if self._broken_at:
+                yield f"recovered in {at - self._broken_at:.1f} s"
+                self._broken_at = None

@@ -1,0 +1,42 @@
+"""The embedded Ray: one node, with no part that would call out or write into the user's home."""
+
+import os
+from typing import Any
+
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+from health.limits import cores
+from health.processes import Process, identify
+
+_OBJECT_STORE_BYTES = 100 * 2**20  # Samples and weights do not go through it.
+
+
+class QuietNode(Node):
+    def start_api_server(self, **_: Any) -> None:
+        """In Ray 2.61 that process asks cloud metadata addresses, even with usage statistics off."""
+        self._webui_url = ""
+
+
+def start_node(folder: str, *, head: bool = True, **options: Any) -> Node:
+    defaults: dict[str, Any] = {
+        "num_cpus": cores(),
+        "no_monitor": True,
+        "include_log_monitor": False,
+        "include_dashboard": False,
+        "temp_dir": folder,
+        "object_store_memory": _OBJECT_STORE_BYTES,
+        "_system_config": {"enable_metrics_collection": False, "prestart_worker_first_driver": False} if head else {},
+    }
+    return QuietNode(RayParams(**defaults | options), head=head, shutdown_at_exit=False, spawn_reaper=False)
+
+
+class Head:
+    def __init__(self, scratch: str) -> None:
+        os.chdir(scratch)
+        self._node = start_node(scratch)
+
+    def describe(self) -> tuple[str, list[Process]]:
+        roles = {"gcs_server": "ray_head", "raylet": "raylet"}
+        started = self._node.all_processes
+        return self._node.gcs_address, [identify(role, 0, started[name][0].process.pid) for name, role in roles.items()]

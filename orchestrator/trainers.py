@@ -1,0 +1,135 @@
+"""The trainer ranks as one: bringing them to the committed step from the nearest source, and stepping them together."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
+
+from msgspec import structs
+
+from health.faults import Fault
+from health.processes import Process
+from orchestrator import events, folder
+from orchestrator.events import Event
+from orchestrator.state import State
+from orchestrator.troubles import Trouble, TroubleError
+from workers.layout import Layout
+from workers.samples import WeightVersion
+from workers.shell import Notice
+from workers.trainers.messages import Holding, Lesson, Outcome
+
+
+class Rank(Protocol):
+    processes: list[Process]
+
+    async def call(self, method: str, *args: Any) -> Any: ...
+
+
+class Trainers:
+    def __init__(self, ranks: Sequence[Rank], layout: Layout, state: Callable[[], State], record: Callable[..., None]):
+        self._ranks, self._layout, self._state, self._record = ranks, layout, state, record
+
+    async def restore(self) -> None:
+        """Leaves ranks that are whole and in one group alone, even in the middle of a step."""
+        holdings, want = await self._start(), self._state().weights
+        groups = {holding.group for holding in holdings}
+        if len(groups) == 1 and None not in groups and all(want in self._usable(holding) for holding in holdings):
+            return
+        await self._all("leave")
+        holdings = await self._start()
+        folder.remove(self._layout.exchange.glob("group-*"))
+        await self._all("join", f"group-{secrets.token_hex(8)}")
+        version = await self._from_memory(holdings) or await self._from_disk()
+        if missing := self._state().steps_after(version.steps):
+            self._record(events.Replaying(len(missing)))
+        for step in missing:
+            version = (await self.train(version, step.lesson))[0].weights
+        if version != self._state().weights:
+            self._record(events.Replayed(version))
+
+    async def train(self, version: WeightVersion, lesson: Lesson) -> list[Outcome]:
+        outcomes: list[Outcome | Fault] = await asyncio.gather(*(r.call("train", version, lesson) for r in self._ranks))
+        faults = [(rank, fault) for rank, fault in zip(self._ranks, outcomes, strict=True) if isinstance(fault, Fault)]
+        if faults:
+            await self._explain(*min(faults, key=lambda pair: pair[1].kind == "connection"), version)
+        done = [outcome for outcome in outcomes if isinstance(outcome, Outcome)]
+        if len({outcome.weights for outcome in done}) > 1:
+            await self._all("forget")
+            self._raise(self._ranks[0], Fault("numerical", "the ranks' weights differ after a step"), roll_back=True)
+        return done
+
+    async def publish(self, version: WeightVersion, machine: str) -> str:
+        rank = min(self._ranks, key=lambda rank: rank.processes[0].machine != machine)
+        if isinstance(path := await rank.call("publish", version, machine), Fault):
+            self._raise(rank, path, roll_back=True)
+        return str(path)
+
+    async def verify(self, version: WeightVersion, fault: Fault) -> None:
+        """Rolls back, giving `fault` as the symptom, if the state in any rank's memory has been harmed."""
+        for rank, sound in zip(self._ranks, await self._all("verify", version), strict=True):
+            if not sound:
+                self._raise(rank, structs.replace(fault, cause=f"{fault.cause}; its state is tainted"), roll_back=True)
+
+    async def save(self, version: WeightVersion, name: str) -> events.Saved | None:
+        if isinstance(checkpoint := await self._ranks[0].call("save", version, name), Fault):
+            self._raise(self._ranks[0], checkpoint, roll_back=True)
+        return events.Saved(checkpoint) if checkpoint else None
+
+    def _usable(self, holding: Holding) -> list[WeightVersion | None]:
+        return [*holding.versions, *([holding.stepping_from] if self._state().batch else [])]
+
+    async def _start(self) -> list[Holding]:
+        machines = [rank.processes[0].machine for rank in self._ranks]
+        return await asyncio.gather(
+            *(r.call("start", machines.count(m)) for r, m in zip(self._ranks, machines, strict=True))
+        )
+
+    async def _from_memory(self, holdings: list[Holding]) -> WeightVersion | None:
+        state = self._state()
+        committed = {step.weights for step in state.history} | {
+            state.pretrained if state.replays_from_pretrained else None
+        }
+        held = [version for holding in holdings for version in holding.versions if version in committed]
+        if not held or (version := max(held, key=lambda version: version.steps)).steps < state.saved_steps:
+            return None
+        holders = [version in holding.versions for holding in holdings]
+        if not all(holders):
+            await self._all("share", version, holders.index(True))
+        return version
+
+    async def _from_disk(self) -> WeightVersion:
+        state = self._state()
+        if state.checkpoints:
+            checkpoint = state.checkpoints[-1]
+            await self._all("load", checkpoint, cure=events.Lost(checkpoint.name))
+            return checkpoint.weights
+        if not state.replays_from_pretrained:
+            advice = "Restore a checkpoint from a backup, or start over on purpose with `slime-run resume --from 0`."
+            self._raise(self._ranks[0], Fault("checkpoint", "no whole checkpoint is left", "", advice, retryable=False))
+        loaded: list[WeightVersion] = await self._all("load", None)
+        if state.pretrained is None and len(set(loaded)) == 1:
+            self._record(events.Loaded(loaded[0]))
+        elif set(loaded) != {state.pretrained}:
+            cause, advice = "the model's weights are not those that the run began with", "Put the original model back."
+            self._raise(self._ranks[0], Fault("checkpoint", cause, "", advice, retryable=False))
+        return loaded[0]
+
+    async def _explain(self, rank: Rank, fault: Fault, version: WeightVersion) -> NoReturn:
+        """Every rank has answered, so none died: what remains is the state, the batch, or the network."""
+        if fault.kind != "connection":
+            await self.verify(version, fault)
+        if fault.kind == "checkpoint":  # The state is sound, so it is the stored batch: generate it again.
+            self._raise(rank, fault, events.Rewound(version.steps), roll_back=True)
+        self._raise(rank, fault)
+
+    async def _all(self, method: str, *args: Any, cure: Event | None = None) -> list[Any]:
+        answers = await asyncio.gather(*(rank.call(method, *args) for rank in self._ranks))
+        for rank, answer in zip(self._ranks, answers, strict=True):
+            if isinstance(answer, Fault):
+                self._raise(rank, answer, *([cure] if cure else []), roll_back=answer.kind == "checkpoint")
+        return answers
+
+    def _raise(self, rank: Rank, fault: Fault, *cure: Event, roll_back: bool = False) -> NoReturn:
+        process = rank.processes[-1]
+        fault = structs.replace(fault.of(process), role="trainer")
+        raise TroubleError(Trouble(Notice(fault, process), "roll back" if roll_back else None, cure))

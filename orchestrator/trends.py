@@ -1,0 +1,46 @@
+"""Faults that show only over several steps: a worker that leaks, and a rank that holds the others up."""
+
+import collections
+import statistics
+from collections.abc import Iterator
+
+from health.faults import Fault
+from health.processes import Process
+from health.text import size
+from workers.shell import Notice
+from workers.trainers.messages import Outcome
+
+_STEPS = 3
+_SLOWER, _LOST_SECONDS = 2.0, 1.0
+
+
+class Trends:
+    def __init__(self, max_leak_bytes: int) -> None:
+        self._max_leak = max_leak_bytes
+        self._memory: dict[Process, tuple[int, int, int]] = {}
+        self._slow = collections.Counter[Process]()
+
+    def leakers(self, memory: dict[Process, int]) -> list[Notice]:
+        """Those that have set a new record of memory again and again, and are far past what their first step took."""
+        before, self._memory, found = self._memory, {}, []
+        for process, now in memory.items():
+            first, peak, records = before.get(process, (now, now, 0))
+            records += now > peak + self._max_leak // 100
+            self._memory[process] = first, max(peak, now), records
+            if records >= _STEPS and now - first > max(self._max_leak, first):
+                fault = Fault("memory", f"it leaks: its memory has grown from {size(first)} to {size(now)}")
+                found.append(Notice(fault.of(process), process))
+        return found
+
+    def stragglers(self, ranks: list[Process], outcomes: list[Outcome]) -> Iterator[Notice]:
+        """Each is named once for each spell of slowness."""
+        paces = {r: (o.seconds / o.tokens, o.tokens) for r, o in zip(ranks, outcomes, strict=True) if o.tokens}
+        for rank, (pace, tokens) in paces.items():
+            if others := [other for process, (other, _) in paces.items() if process != rank]:
+                usual = statistics.median(others)
+                slow = pace > _SLOWER * usual and (pace - usual) * tokens > _LOST_SECONDS
+                self._slow[rank] = self._slow[rank] + 1 if slow else 0
+                if self._slow[rank] == _STEPS:
+                    cause = f"a straggler: it has been {pace / usual:.1f} times as slow as the other ranks"
+                    fault = Fault("hardware", cause, advice="Look for throttling, or for another job, on its node.")
+                    yield Notice(fault.of(rank), rank, "report")

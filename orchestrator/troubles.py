@@ -1,0 +1,74 @@
+"""Faults that wait for a decision, and the incidents that they become."""
+
+import contextlib
+import time
+from typing import NamedTuple
+
+from msgspec import structs
+
+from health.config import HealthConfig
+from health.faults import Action, Fault, Incident
+from health.processes import Process
+from health.text import redact
+from orchestrator import folder, policy
+from orchestrator.events import Event, Noticed
+from orchestrator.state import State
+from workers.layout import Layout
+from workers.shell import Notice
+
+_KEPT_STACKS = 50
+
+
+class Trouble(NamedTuple):
+    notice: Notice
+    needs: Action | None = None
+    """The only action that can help, if there is one."""
+    cure: tuple[Event, ...] = ()
+    """Journalled with the incident, unless the run stops."""
+
+
+class TroubleError(Exception):
+    def __init__(self, trouble: Trouble) -> None:
+        super().__init__(trouble.notice.fault.cause)
+        self.trouble = trouble
+
+
+class Interrupted(Exception):
+    """A call failed. The fault behind it is on its way to the supervisor by another road."""
+
+
+def judge(
+    trouble: Trouble, state: State, launch: str, *, elsewhere: bool = False, stacks: str | None = None
+) -> Incident:
+    fault = trouble.notice.fault
+    history = [incident for incident in state.incidents if incident.launch == launch]
+    action, reason = policy.decide(fault, state.steps, history, needs=trouble.needs, elsewhere=elsewhere)
+    if action == "stop" and fault.retryable:
+        fault = structs.replace(fault, cause=f"{fault.cause} ({reason})", retryable=False)
+    detected_at = min(time.time(), trouble.notice.detected_at)  # Another node's clock may be ahead.
+    return Incident(fault, action, launch, state.steps, detected_at, charged=True, reason=reason, stacks=stacks)
+
+
+def settled(fault: Fault, action: Action, state: State, launch: str, detected_at: float | None = None) -> Noticed:
+    """An incident that needed no decision, and is over."""
+    now = time.time()
+    return Noticed(Incident(fault, action, launch, state.steps, min(now, detected_at or now), now))
+
+
+def hang(process: Process, cause: str) -> Notice:
+    fault = Fault("hang", cause, advice="The incident names a file with the Python stacks.").of(process)
+    return Notice(fault, process, id=f"hang/{process.machine}/{process.pid}/{process.started}")
+
+
+def frozen(process: Process, config: HealthConfig) -> Notice:
+    return hang(process, f"frozen: it has not run for {config.frozen_timeout:g} s")
+
+
+def save_stacks(layout: Layout, culprit: Process, stacks: str) -> str | None:
+    """Returns the file's name. Only the newest are kept."""
+    path = layout.logs / f"stacks-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{culprit.role}-{culprit.index}.txt"
+    with contextlib.suppress(OSError):
+        folder.remove(sorted(layout.logs.glob("stacks-*"))[:-_KEPT_STACKS])
+        path.write_text(redact(stacks))
+        return str(path.relative_to(layout.root))
+    return None

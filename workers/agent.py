@@ -1,0 +1,64 @@
+"""The node agent: keeps a spare on its node, and is the eye that sees the node's other processes freeze."""
+
+import asyncio
+import subprocess
+
+from health import processes
+from health.diagnosis import log_tail, of_exit
+from health.faults import Fault
+from health.probes import TICK
+from health.processes import Process
+from workers.context import Context
+from workers.forking import spare
+from workers.shell import Notice, Shell
+
+
+class Agent(Shell):
+    def __init__(self, identity: Process, context: Context, address: str) -> None:
+        super().__init__(identity, context, address)
+        self._spare: Process | None = None
+        self._keeping: asyncio.Task[None] | None = None
+        self._starting = asyncio.Lock()
+        self._first_start = asyncio.create_task(self._run("start", ()))
+
+    def roster(self) -> list[Process]:
+        return [self.identity, *([self._spare] if self._spare else [])]
+
+    async def start(self) -> None:
+        async with self._starting:
+            if self._keeping is None or self._keeping.done():
+                log = self.context.layout.log("spare", self.identity.index)
+                offset = log.stat().st_size if log.exists() else 0
+                own = await self._find_or_start()
+                self._keeping = asyncio.create_task(self._mourn(own, offset))
+
+    async def end(self, doomed: list[Process], reason: Fault) -> None:
+        if self._keeping and self._spare in doomed:
+            self._keeping.cancel()
+            self._keeping = self._spare = None
+        await super().end(doomed, reason)
+
+    async def _find_or_start(self) -> "subprocess.Popen[bytes] | None":
+        """The launcher starts one early on its own machine, and several nodes may share a machine."""
+        context, index = self.context, self.identity.index
+        while not (found := spare.find(context.launch)):
+            try:
+                own = spare.start(context.launch, context.model.family, context.layout.log("spare", index))
+            except OSError as error:
+                if not spare.is_taken(error):
+                    raise
+                await asyncio.sleep(0.05)
+            else:
+                self._spare = processes.identify("spare", index, own.pid)
+                return own
+        self._spare = processes.identify("spare", index, found.pid)
+        return None
+
+    async def _mourn(self, own: "subprocess.Popen[bytes] | None", offset: int) -> None:
+        process = self._spare
+        assert process
+        while process.is_alive():
+            await asyncio.sleep(TICK / 5)
+        self._spare = None
+        stderr = log_tail(self.context.layout.log("spare", process.index), offset)
+        self.post(Notice(of_exit(own.wait() if own else None, stderr, starting=True).of(process), process))

@@ -1,0 +1,124 @@
+"""The checks of one node: can it take part in a run?"""
+
+import fcntl
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct, field
+
+from health import limits
+from health.diagnosis import of_exit
+from health.text import size
+
+_MODULES = ("torch", "transformers", "safetensors", "aiohttp", "httpx_aiohttp", "math_verify", "tenacity", "ray")
+_MUST_AGREE = ("slime-run", "torch", "transformers")
+_FEWEST_DESCRIPTORS, _AMPLE_DESCRIPTORS = 200, 4096
+_RAY_SHARED_BYTES = 100 * 2**20
+
+
+class Finding(Struct, frozen=True):
+    check: str
+    verdict: Literal["ok", "warning", "failed"]
+    text: str
+    node: str = field(default_factory=socket.gethostname)
+    amount: int = 0
+
+
+class Survey(Struct, frozen=True):
+    folder: str
+    """The run folder."""
+    witness: str
+    """A file in it, which a node that sees the same folder sees too."""
+    files: tuple[str, ...]
+    versions: dict[str, str]
+    thorough: bool
+    """Whether to import the libraries, which takes seconds. A launch finds that out as its spares start."""
+
+
+def versions() -> dict[str, str]:
+    return {d.name: d.version for name in _MUST_AGREE for d in list(importlib.metadata.distributions(name=name))[:1]}
+
+
+def check_node(survey: Survey) -> list[Finding]:
+    free = limits.available_memory()
+    memory = Finding("memory", "ok", f"{size(free)} free, within the cgroup's limit", amount=free)
+    return [*_imports(survey), _descriptors(), _shared_memory(), memory, _folder(survey), *_files(survey), _proxies()]
+
+
+def _imports(survey: Survey) -> Iterator[Finding]:
+    if missing := [module for module in _MODULES if importlib.util.find_spec(module) is None]:
+        yield Finding("imports", "failed", f"{sys.executable} lacks {', '.join(missing)}. Install slime-run there.")
+        return
+    if survey.thorough:
+        command = [sys.executable, "-P", "-c", f"import {', '.join(_MODULES)}"]
+        if (done := subprocess.run(command, capture_output=True, text=True, errors="replace")).returncode:
+            yield Finding("imports", "failed", f"in {sys.executable}: {of_exit(done.returncode, done.stderr).cause}")
+            return
+    here = versions()
+    for name, version in survey.versions.items():
+        if here.get(name, version).partition("+")[0] != version.partition("+")[0]:
+            yield Finding("imports", "failed", f"it has {name} {here[name]}, and the launcher has {version}.")
+    yield Finding("imports", "ok", ", ".join(f"{name} {version}" for name, version in here.items()))
+
+
+def _descriptors() -> Finding:
+    limits.raise_descriptor_limit()
+    text = f"a process may open {(most := limits.descriptors()[1])} files"
+    if most < _FEWEST_DESCRIPTORS:
+        return Finding("limits", "failed", f"{text}, and Ray needs {_FEWEST_DESCRIPTORS}. Raise `ulimit -Hn`.")
+    if most < _AMPLE_DESCRIPTORS:
+        return Finding("limits", "warning", f"{text}, so fewer requests run at once. Raise `ulimit -Hn`.")
+    return Finding("limits", "ok", text)
+
+
+def _shared_memory() -> Finding:
+    try:
+        os.close(os.memfd_create("slime-run-check"))
+    except OSError as error:
+        return Finding("shared memory", "failed", f"snapshots need memfd_create, which fails: {error.strerror}.")
+    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    if free < _RAY_SHARED_BYTES:
+        return Finding("shared memory", "warning", f"/dev/shm has {size(free)} free, so Ray will use the disk.")
+    return Finding("shared memory", "ok", f"/dev/shm has {size(free)} free")
+
+
+def _folder(survey: Survey) -> Finding:
+    if not os.path.exists(survey.witness):
+        return Finding("run folder", "failed", f"it does not see {survey.folder}. Use a folder that all nodes share.")
+    try:
+        with tempfile.NamedTemporaryFile(dir=Path(survey.witness).parent, buffering=0) as file:
+            file.write(b"\n")
+            os.fdatasync(file.fileno())
+            fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError as error:
+        return Finding("run folder", "failed", f"it cannot write, sync and lock in {survey.folder}: {error.strerror}.")
+    return Finding("run folder", "ok", "can be written, synced and locked")
+
+
+def _files(survey: Survey) -> Iterator[Finding]:
+    for path in survey.files:
+        if not os.access(path, os.R_OK):
+            yield Finding("files", "failed", f"it cannot read {path}. Put that where all nodes can.")
+
+
+def _proxies() -> Finding:
+    """Only their names: a proxy's URL may hold a password."""
+    names = sorted(
+        name
+        for name, value in os.environ.items()
+        if value and name.lower() in ("http_proxy", "https_proxy", "grpc_proxy", "all_proxy")
+    )
+    if names and os.environ.get("RAY_grpc_enable_http_proxy", "0").lower() in ("1", "true"):  # noqa: SIM112
+        return Finding("proxies", "warning", f"RAY_grpc_enable_http_proxy sends Ray's own traffic through {names[0]}.")
+    return Finding(
+        "proxies", "ok", f"{', '.join(names)} set; the run's own traffic does not use it" if names else "none set"
+    )

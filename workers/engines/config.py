@@ -1,0 +1,11 @@
+from typing import Literal
+
+from health.config import Count, Positive, Section
+
+
+class EngineConfig(Section, frozen=True):
+    backend: Literal["embedded"] = "embedded"
+    count: Count = 1
+    max_running_requests: Count = 256
+    threads: Count | None = None
+    resources: dict[str, Positive] = {}

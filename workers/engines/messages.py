@@ -1,0 +1,63 @@
+"""What engines are asked, and what they answer."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from health.config import Count, Natural, Positive
+from health.processes import Process
+
+LANES = 32
+"""The embedded engine decodes this many sequences at once, each in the lane that its seed names."""
+
+Finish = Literal["stop", "length", "abort"]
+
+
+class Request(Struct, frozen=True):
+    id: str
+    weights: str
+    """The digest of the weights that must serve it."""
+    input_ids: Annotated[list[Natural], Meta(min_length=1)]
+    max_new_tokens: Count
+    temperature: Positive
+    seed: Natural
+    stop_tokens: tuple[int, ...] = ()
+
+    @property
+    def lane(self) -> int:
+        return self.seed % LANES
+
+
+class Chunk(Struct):
+    """The tokens since the chunk before. An empty one says that the request is still in hand."""
+
+    tokens: list[int] = []
+    log_probs: list[float] = []
+    finish: Finish | None = None
+
+    def extend(self, more: "Chunk") -> None:
+        self.tokens += more.tokens
+        self.log_probs += more.log_probs
+        self.finish = more.finish
+
+
+class Abort(Struct, frozen=True):
+    id: str
+
+
+class Update(Struct, frozen=True):
+    path: str
+    weights: str
+
+
+class Health(Struct, frozen=True):
+    weights: str | None
+    pending: int
+    progress: int
+
+
+class Endpoint(Struct, frozen=True):
+    process: Process
+    url: str
+    connections: int
+    """How many it has descriptors for."""

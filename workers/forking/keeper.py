@@ -1,0 +1,93 @@
+"""A child's parent. It says how the child ended, and kills the child's whole tree when either it or its owner goes."""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import socket
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from health import processes
+from health.limits import oom_kills
+from workers.forking.inside import owner
+from workers.forking.wire import Spec, frame, receive
+
+_MOST_DESCRIPTORS = 16
+# A scheduler sends these to every process of a job. Only the launcher should act on them.
+POLITE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+
+
+def main(descriptor: str) -> None:
+    keep(socket.socket(fileno=int(descriptor)))
+
+
+def keep(connection: socket.socket) -> NoReturn:
+    try:
+        _keep(connection)
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _keep(connection: socket.socket) -> None:
+    if os.getsid(0) != os.getpid():
+        os.setsid()
+    processes.adopt_orphans()
+    processes.set_name("slime-keeper")
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for number in POLITE_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    _, descriptors, _, _ = socket.recv_fds(connection, 1, _MOST_DESCRIPTORS)
+    spec: Spec = receive(connection)
+    keeper, kills = os.getpid(), oom_kills()
+    if (pid := os.fork()) == 0:
+        connection.close()
+        _become(spec, descriptors, keeper)
+    for descriptor in descriptors:
+        os.close(descriptor)
+    status = None
+    try:
+        connection.sendall(frame((processes.identify(spec.role, spec.index, pid), processes.identify("keeper"))))
+        status = _wait(pid, connection)
+    finally:
+        processes.kill_descendants()
+        if spec.scratch:
+            shutil.rmtree(spec.scratch, ignore_errors=True)
+    connection.sendall(frame((status, status == -signal.SIGKILL and oom_kills() > kills)))
+
+
+def _wait(pid: int, connection: socket.socket) -> int | None:
+    """The child's exit status, or None if the owner went first."""
+    woken, wake = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while pid not in (ended := processes.reap()):
+        if connection.fileno() in select.select([connection.fileno(), woken], [], [])[0]:
+            return None
+        os.read(woken, 1024)
+    return ended[pid]
+
+
+def _become(spec: Spec, descriptors: list[int], keeper: int) -> NoReturn:
+    try:
+        processes.die_with(keeper)
+        processes.set_name(f"slime-{spec.role}")
+        processes.settle_in(Path(spec.log))
+        for number in POLITE_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        os.environ.clear()
+        os.environ.update(spec.env)
+        with contextlib.suppress(EOFError, ConnectionError):
+            owner.serve(socket.socket(fileno=descriptors[0]), descriptors[1:], spec.target)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)

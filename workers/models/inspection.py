@@ -1,0 +1,45 @@
+"""The preflight checks that need torch and transformers."""
+
+import os
+from pathlib import Path
+
+import safetensors
+import torch
+import transformers
+
+from workers.models.source import Model, ModelFacts
+from workers.models.text import Tokenizer
+from workers.models.weights import empty_model, read_config, tensors_of
+
+_UNBOUNDED = 2**31
+
+
+class Inspection:
+    def __init__(self, model: Model, apply_chat_template: bool) -> None:
+        folder = model.folder()
+        config = read_config(folder)
+        if getattr(config, "quantization_config", None):
+            raise ValueError("its weights are quantized, and cannot be trained")
+        for path in Path(folder).glob("*.safetensors"):
+            try:
+                safetensors.safe_open(path, "pt")
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"{path.name} is damaged: {error}") from None
+        weight_bytes = sum(tensor.nbytes for tensor in tensors_of(empty_model(config, "meta")).values())
+        tokenizer = Tokenizer(model, apply_chat_template).inner
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one if files are missing.
+            raise ValueError("it has no tokenizer")
+        if apply_chat_template and not tokenizer.chat_template:
+            raise ValueError("data.apply_chat_template is set, but its tokenizer has no chat template")
+        text = config.get_text_config()
+        ends = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None)]
+        if Path(folder, "generation_config.json").exists():
+            ends.append(transformers.GenerationConfig.from_pretrained(folder).eos_token_id)
+        stop = {token for end in ends for token in (end if isinstance(end, list) else [end]) if token is not None}
+        length = getattr(text, "max_position_embeddings", None) or _UNBOUNDED
+        self._facts = ModelFacts(length, tuple(sorted(stop)), weight_bytes)
+
+    def report(self) -> tuple[ModelFacts, bool]:
+        """With whether torch sees a GPU."""
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Asks without taking a context on the GPU.
+        return self._facts, torch.cuda.is_available()

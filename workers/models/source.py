@@ -1,0 +1,94 @@
+"""Finding a model's files, and telling whether they are still the same ones."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from health.faults import Refusal
+from workers.records import checksum
+
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_DOWNLOADS = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_MEANINGFUL = (*_WEIGHTS, "config.json", "generation_config.json", "tokenizer*", "chat_template.*")
+_ENDS = 2**20
+
+
+class Model(Struct, frozen=True):
+    name: str
+    revision: str | None
+    """The hub commit, or None for a folder."""
+    fingerprint: str
+    family: str
+
+    def folder(self) -> str:
+        """Its files on this node."""
+        return str(_fetch(self.name, self.revision)) if self.revision else self.name
+
+
+class ModelFacts(Struct, frozen=True):
+    """What only transformers can tell."""
+
+    context_length: int
+    stop_tokens: tuple[int, ...]
+    weight_bytes: int
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """The weights and AdamW's two moments."""
+        return 3 * self.weight_bytes
+
+
+def is_hub_name(name: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) is not None
+
+
+def find_model(name: str, known: Model | None = None) -> Model:
+    """`name` is an absolute path or a hub name. A hub model that the run knows stays at the commit that it had."""
+    on_hub = is_hub_name(name)
+    folder = _fetch(name, known.revision if known and known.name == name else None) if on_hub else Path(name)
+    if not folder.is_dir():
+        raise Refusal(
+            f"There is no model folder {name}. Set `model` to a folder, or to a name on the Hugging Face hub."
+        )
+    try:
+        family = str(json.loads((folder / "config.json").read_bytes())["model_type"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Refusal(f"The model {name} has no readable config.json that names a model_type: {error}.") from error
+    if not _has_weights(folder):
+        raise Refusal(f"The model {name} lacks its weights (*.safetensors), or some of them.")
+    return Model(name, folder.name if on_hub else None, checksum(_sketch(folder)), family)
+
+
+def _has_weights(folder: Path) -> bool:
+    if (index := folder / "model.safetensors.index.json").exists():
+        return all((folder / part).exists() for part in re.findall(r'"([^"]+\.safetensors)"', index.read_text()))
+    return any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+
+
+def _sketch(folder: Path) -> Iterator[bytes]:
+    """The size and both ends of each file. All of the weights are checked when they are loaded."""
+    for path in sorted({path for pattern in _MEANINGFUL for path in folder.glob(pattern) if path.is_file()}):
+        length = path.stat().st_size
+        with path.open("rb") as file:
+            yield f"{path.name}/{length}".encode() + file.read(_ENDS)
+            file.seek(max(0, length - _ENDS))
+            yield file.read()
+
+
+def _fetch(name: str, revision: str | None) -> Path:
+    """The cached copy if it is whole, so that nothing leaves the machine. Otherwise a download."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(name, "config.json", revision=revision)
+        if isinstance(cached, str):
+            folder = Path(cached).parent
+            if _has_weights(folder) and any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model")):
+                return folder
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADS, ignore_patterns=["*/*"]))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise Refusal(f"The model {name} is not a folder here, and could not be had from the hub: {reason}") from error
