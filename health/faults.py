@@ -73,6 +73,8 @@ class Incident(Struct, frozen=True):
     rollout_id: int
     detected_at: float
     recovered_at: float | None = None
+    notice: str = ""
+    """The id under which it was reported, so that a new supervisor does not act on it again."""
     charged: bool = False
     """Whether it counts towards escalation: the policy chose the action."""
     reason: str = ""

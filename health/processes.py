@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
+import io
 import os
 import signal
 import socket
@@ -16,6 +17,7 @@ import psutil
 from msgspec import Struct
 
 from health.limits import raise_descriptor_limit
+from health.text import redact
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -143,6 +145,12 @@ def set_name(name: str) -> None:
     _prctl(_PR_SET_NAME, name.encode())
 
 
+class _Log(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        super().write(redact(text))
+        return len(text)
+
+
 def settle_in(log: Path) -> int:
     """What each process of a run does first. Returns the offset in `log` at which its output begins."""
     raise_descriptor_limit()
@@ -153,7 +161,7 @@ def settle_in(log: Path) -> int:
     for stream in (1, 2):
         os.dup2(descriptor, stream)
     os.close(descriptor)
-    sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
+    sys.stdout = sys.stderr = _Log(os.fdopen(2, "wb", closefd=False), "utf-8", line_buffering=True)
     faulthandler.enable(2, all_threads=False)
     return offset
 

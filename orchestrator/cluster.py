@@ -73,6 +73,11 @@ class Cluster:
         assert self._driver is not None
         return await self._call(self._driver, patience + self._health.stall_timeout, method, *args)
 
+    async def autopsy(self) -> Fault | None:
+        with contextlib.suppress(TimeoutError, ChildFailed):
+            return await asyncio.wait_for(self.ask("autopsy"), 1) if self._connected else None
+        return None
+
     async def head_answers(self) -> bool:
         host, _, port = self._address.rpartition(":")
         if self.is_ours or not port.isdecimal():

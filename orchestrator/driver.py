@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 import tenacity
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayError
 
 from health.faults import Fault
 from health.processes import Process
@@ -65,6 +65,17 @@ class Driver:
 
     def brief_supervisor(self, context: Context, brief: Brief) -> Fault | None:
         return self._ask("host", "orchestrator.supervisor:Supervisor", context, brief)
+
+    def autopsy(self) -> Fault | None:
+        """Why the supervisor died, if Ray says so promptly."""
+        try:
+            if self._supervisor:
+                ray.get(self._supervisor.settle.remote("supervisor", 0, ""), timeout=0.5)
+        except GetTimeoutError:
+            pass
+        except RayError as error:
+            return actors.of_death([error], self._birth)
+        return None
 
     def _ask(self, method: str, *args: Any) -> Any:
         retrying = tenacity.Retrying(**actors.despite_cuts(tenacity.stop_after_delay(10)))

@@ -59,6 +59,10 @@ class Fleet:
     def adopt(self) -> None:
         """Takes over this launch's actors. Those that the journal knows and Ray does not died unobserved."""
         found, prefix, staff = actors.named(), f"{self._context.launch}/", self._journal.state.staff
+        # Ids with a slash are the supervisor's own sightings. If one is seen again, its cure was never carried out.
+        self.journalled = {
+            incident.notice: True for incident in self._journal.state.incidents if "/" not in incident.notice
+        }
         for name, handle in found.items():
             if name.startswith(prefix) and name.split("/")[1] in self._roles:
                 self._attend(Worker(self, name, handle, staff.get(name, [])))
@@ -68,8 +72,11 @@ class Fleet:
 
     def hire(self, node_id: str) -> None:
         """Creates every actor that is missing, with an agent on the supervisor's node and on each that has a worker."""
-        for needed in {node_id, *(w.birth.node_id for w in self.workers.values() if w.birth and w.role != "agent")}:
-            self._hire_agent(needed)
+        needed = {node_id, *(w.birth.node_id for w in self.workers.values() if w.birth and w.role != "agent")}
+        for agent in [agent for agent in self.of("agent") if not agent.processes and agent.pinned_to not in needed]:
+            self._withdraw(agent)  # Its node was lost before it had got there.
+        for node in needed:
+            self._hire_agent(node)
         for role, demand in self._demands.items():
             for index in set(range(demand.workers)) - {worker.index for worker in self.of(role)}:
                 avoided = self._journal.state.avoided
@@ -96,8 +103,7 @@ class Fleet:
         if len(self.journalled) > _REMEMBERED_NOTICES:
             del self.journalled[next(iter(self.journalled))]
         if notice.handled and not void:
-            state, launch = self._journal.state, self._context.launch
-            self._journal.append(settled(notice.fault, notice.handled, state, launch, notice.detected_at))
+            self._journal.append(settled(notice, self._journal.state, self._context.launch))
         elif not void:
             self.troubles.append(trouble)
             self.troubled.set()
@@ -184,9 +190,12 @@ class Fleet:
             advice = "Bring the capacity back, or raise health.capacity_timeout."
             worker.blame(Fault("startup", cause, advice=advice, retryable=False), "unplaced")
         elif worker.silent >= ticks(health.stall_timeout):
-            self._forget(worker)
-            ray.kill(worker.handle)
+            self._withdraw(worker)
             self.troubled.set()
+
+    def _withdraw(self, worker: Worker) -> None:
+        self._forget(worker)
+        ray.kill(worker.handle)
 
     def _on(self, machine: str) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.processes and worker.identity.machine == machine]

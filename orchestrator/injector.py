@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import random
 import re
@@ -115,6 +116,7 @@ class Target:
     ) -> None:
         command = [*prefix, sys.executable, "-P", "-m", "slime_run", *map(str, arguments)]
         self.layout, self.hits = Layout(run_dir), list[Hit]()
+        options.setdefault("preexec_fn", functools.partial(processes.die_with, os.getpid()))
         self.launcher = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
         self._follower: Follower | None = None
 

@@ -191,6 +191,9 @@ class Overseer:
     async def _react(self, trouble: Trouble) -> Fault | None:
         """Returns the fault that stops the run, if this one does."""
         fault, process = trouble.notice.fault, trouble.notice.process
+        if (fault.role, fault.kind) == ("supervisor", "crash") and (better := await self._cluster.autopsy()):
+            fault = better.of(process)
+            trouble = Trouble(structs.replace(trouble.notice, fault=fault))
         stacks = save_stacks(self._layout, process, await read_stacks([process])) if fault.kind == "hang" else None
         state = Follower(self._layout.journal).state
         incident = judge(trouble, state, self._launch, stacks=stacks)

@@ -10,6 +10,11 @@ from health.limits import cores
 from health.processes import Process, identify
 
 _OBJECT_STORE_BYTES = 100 * 2**20  # Samples and weights do not go through it.
+_SYSTEM = {
+    "enable_metrics_collection": False,
+    "prestart_worker_first_driver": False,  # It would start one for each core.
+    "maximum_gcs_destroyed_actor_cached_count": 100,
+}
 
 
 class QuietNode(Node):
@@ -26,7 +31,7 @@ def start_node(folder: str, *, head: bool = True, **options: Any) -> Node:
         "include_dashboard": False,
         "temp_dir": folder,
         "object_store_memory": _OBJECT_STORE_BYTES,
-        "_system_config": {"enable_metrics_collection": False, "prestart_worker_first_driver": False} if head else {},
+        "_system_config": _SYSTEM if head else {},
     }
     return QuietNode(RayParams(**defaults | options), head=head, shutdown_at_exit=False, spawn_reaper=False)
 

@@ -82,8 +82,8 @@ class Run:
         self._check_budget(aside)
         metrics = _rollout_metrics(harvests) | {"perf/rollout_time": time.monotonic() - began}
         batch = Batch(drawn.start, drawn.stop, tuple(harvest.shard for harvest in harvests), len(aside), metrics)
-        incidents = [settled(fault, "set aside", self.state, self._context.launch) for fault in aside]
-        self._journal.append(events.Stored(batch), *incidents)
+        notices = [Notice(fault, self._rollouts[0].identity, "set aside") for fault in aside]
+        self._journal.append(events.Stored(batch), *(settled(n, self.state, self._context.launch) for n in notices))
 
     async def train(self, rollout_id: int) -> None:
         await self._restored

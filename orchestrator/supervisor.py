@@ -15,7 +15,6 @@ from health.diagnosis import of_exception
 from health.faults import Fault, FaultError, Fenced, Incident
 from health.probes import TICK, StallWatch
 from health.processes import Process
-from health.text import redact
 from orchestrator import events, link, loop
 from orchestrator.fleet import Fleet, Role
 from orchestrator.journal import Journal
@@ -48,11 +47,12 @@ class Supervisor:
             except Exception as group:
                 if isinstance(error := first_error(group), Fenced):
                     return
-                ending = Ending(fault=of_exception(error).of(self._identity))
+                fault = of_exception(error)
+                ending = Ending(fault=fault if fault.role else fault.of(self._identity))
             writer.write(wire.frame(ending))
             await writer.drain()
         except Exception:
-            print(redact(traceback.format_exc()))
+            traceback.print_exc()
         finally:
             os._exit(0)
 

@@ -40,19 +40,22 @@ class Interrupted(Exception):
 def judge(
     trouble: Trouble, state: State, launch: str, *, elsewhere: bool = False, stacks: str | None = None
 ) -> Incident:
-    fault = trouble.notice.fault
+    notice, fault = trouble.notice, trouble.notice.fault
     history = [incident for incident in state.incidents if incident.launch == launch]
     action, reason = policy.decide(fault, state.steps, history, needs=trouble.needs, elsewhere=elsewhere)
     if action == "stop" and fault.retryable:
-        fault = structs.replace(fault, cause=f"{fault.cause} ({reason})", retryable=False)
-    detected_at = min(time.time(), trouble.notice.detected_at)  # Another node's clock may be ahead.
-    return Incident(fault, action, launch, state.steps, detected_at, charged=True, reason=reason, stacks=stacks)
+        fault, reason = structs.replace(fault, cause=f"{fault.cause} ({reason})", retryable=False), ""
+    detected_at = min(time.time(), notice.detected_at)  # Another node's clock may be ahead.
+    return Incident(fault, action, launch, state.steps, detected_at, None, notice.id, True, reason, stacks)
 
 
-def settled(fault: Fault, action: Action, state: State, launch: str, detected_at: float | None = None) -> Noticed:
-    """An incident that needed no decision, and is over."""
+def settled(notice: Notice, state: State, launch: str) -> Noticed:
+    """The incident for a fault that needed no decision, and is over."""
+    assert notice.handled is not None
     now = time.time()
-    return Noticed(Incident(fault, action, launch, state.steps, min(now, detected_at or now), now))
+    return Noticed(
+        Incident(notice.fault, notice.handled, launch, state.steps, min(now, notice.detected_at), now, notice.id)
+    )
 
 
 def hang(process: Process, cause: str) -> Notice:

@@ -40,7 +40,7 @@ def read_rows(config: DataConfig, *, need_label: bool) -> Iterator[Row]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-                if line.strip():
+                if line.strip() or len(line) > MAX_ROW_CHARACTERS:
                     empty = False
                     yield _parse(config, number, line, need_label)
     except OSError as error:

@@ -88,7 +88,7 @@ class Shell:
         """
         if turn < self._turn:
             raise Fenced
-        self._turn = turn
+        self._take_turn(turn)
         if key not in self._calls:
             task = next((task for task, work in self._running.items() if work == (method, args)), None)
             if task is None or task.done():
@@ -104,7 +104,7 @@ class Shell:
         """Answers as soon as there is news, and otherwise after a tick."""
         if epoch < self._turn[0]:
             raise Fenced
-        self._turn = max(self._turn, (epoch, 0))
+        self._take_turn(max(self._turn, (epoch, 0)))
         self._watched, self._unheard = watched, 0
         for key in journalled:
             self._notices.pop(key, None)
@@ -158,6 +158,11 @@ class Shell:
 
     def on_death(self, child: Child, fault: Fault) -> None:
         self.post(Notice(fault, child.process))
+
+    def _take_turn(self, turn: tuple[int, int]) -> None:
+        if turn[0] > self._turn[0]:  # A full disk ends the supervisor, and the next one starts when there is room.
+            self._notices = {key: notice for key, notice in self._notices.items() if notice.fault.kind != "disk"}
+        self._turn = turn
 
     def _bury(self, child: Child) -> None:
         del self.children[child.process]

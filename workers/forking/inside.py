@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 from health.diagnosis import of_exception
 from health.faults import Fault
 from health.probes import TICK
-from health.text import redact
 from workers.forking.wire import Activity, frame, receive
 
 
@@ -76,7 +75,7 @@ class Owner:
     def _diagnose(self, error: BaseException) -> Fault:
         fault = of_exception(error, starting=self._activity == "starting")
         with contextlib.suppress(OSError):
-            print(redact(fault.evidence or fault.cause))
+            print(fault.evidence or fault.cause)
         return fault
 
     def _beat(self) -> None:

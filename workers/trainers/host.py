@@ -149,10 +149,10 @@ class TrainerHost(Shell):
             return outcome
 
     async def verify(self, version: WeightVersion) -> bool:
-        """Whether it holds these weights unharmed. A harmed copy is forgotten."""
+        """Whether it holds these weights unharmed. Any harmed snapshot is forgotten."""
         async with self._working:
             for slot in self._slots:
-                if slot.version == version and await asyncio.to_thread(slot.digest) != version.digest:
+                if (held := slot.version) and await asyncio.to_thread(slot.digest) != held.digest:
                     slot.version = self._last = None
             return any(slot.version == version for slot in self._slots)
 

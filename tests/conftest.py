@@ -1,0 +1,69 @@
+import fcntl
+import hashlib
+import os
+import shutil
+
+import hypothesis
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import tiny  # noqa: E402
+from tests.support.runs import Job  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """Makes a folder once, however many pytest workers ask for it."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def get(name, make):
+        with (base / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (done := base / f"{name}.done").exists():
+                shutil.rmtree(base / name, ignore_errors=True)
+                (base / name).mkdir()
+                make(base / name)
+                done.touch()
+        return base / name
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def assets(made_once):
+    def make(folder):
+        tiny.make_model(folder / "model")
+        tiny.make_data(folder / "data.jsonl")
+
+    return made_once("assets", make)
+
+
+@pytest.fixture(scope="session")
+def undisturbed(made_once, assets):
+    """The finished, undisturbed run with these overrides."""
+
+    def get(*overrides):
+        def make(folder):
+            assert Job(folder, assets).launch(*overrides).finish().incidents == []
+
+        return Job(made_once(f"calm-{hashlib.sha1(repr(overrides).encode()).hexdigest()[:8]}", make), assets)
+
+    return get
+
+
+@pytest.fixture
+def job(tmp_path, assets):
+    yield (job := Job(tmp_path, assets))
+    job.close()
+
+
+@pytest.fixture
+def finished(job, undisturbed):
+    """A copy of the undisturbed run, to do harm to."""
+    shutil.copytree(undisturbed().layout.root, job.layout.root)
+    return job
