@@ -75,7 +75,7 @@ class Cluster:
 
     async def autopsy(self) -> Fault | None:
         with contextlib.suppress(TimeoutError, ChildFailed):
-            return await asyncio.wait_for(self.ask("autopsy"), 1) if self._connected else None
+            return await asyncio.wait_for(self.ask("autopsy"), 3) if self._connected else None
         return None
 
     async def head_answers(self) -> bool:

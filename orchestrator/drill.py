@@ -62,7 +62,10 @@ def drill(command: Command, faults: list[str], count: int, seed: int, keep: Path
                 hits = list(target.attack(plan))
                 if (code := target.launcher.wait()) and not plan:
                     return code
-        results, same = measure(strikes, hits, struck, calm), code == FINISHED and _end(calm) == _end(struck)
+        results, same = (
+            measure(strikes, hits, struck, calm),
+            code == FINISHED and final_state(calm) == final_state(struck),
+        )
     if as_json:
         print(json.dumps({"faults": msgspec.to_builtins(results), "finished": code == FINISHED, "weights_match": same}))
     else:
@@ -145,6 +148,7 @@ def _steps(layout: Layout) -> dict[int, events.Committed]:
     return {event.step.weights.steps - 1: event for event in commits if isinstance(event, events.Committed)}
 
 
-def _end(layout: Layout) -> tuple[object, str]:
+def final_state(layout: Layout) -> tuple[object, str]:
+    """The digests of a finished run's weights and optimizer state."""
     last = Follower(layout.journal).state.checkpoints[-1]
     return last.weights, last.optimizer

@@ -70,7 +70,7 @@ class Driver:
         """Why the supervisor died, if Ray says so promptly."""
         try:
             if self._supervisor:
-                ray.get(self._supervisor.settle.remote("supervisor", 0, ""), timeout=0.5)
+                ray.get(self._supervisor.settle.remote("supervisor", 0, ""), timeout=2)
         except GetTimeoutError:
             pass
         except RayError as error:

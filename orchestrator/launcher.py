@@ -58,7 +58,6 @@ class Launcher:
         self._before = Follower(self._layout.journal).state
         intent = planning.intend(command, self._before)
         self._plan, self._config = planning.make_plan(intent, self._before, self._layout.data), intent.config
-        self._progress = Progress(self._layout)
         self._admitted = False
         self._stop_reason: str | None = None
         self._stop, self._impatient = asyncio.Event(), asyncio.Event()
@@ -69,9 +68,13 @@ class Launcher:
             metrics_file.write_last(self._layout, before)
             say(f"{self._layout.root} is finished: {before.steps} rollouts. A larger rollout.num_rollout extends it.")
             return FINISHED
-        return asyncio.run(self._main())
+        with Progress(self._layout) as progress:
+            ending = asyncio.run(self._main())
+            self._conclude(ending)
+        progress.show_ending(finished=ending.finished, fault=ending.fault)
+        return FINISHED if ending.finished else FAILED if ending.fault else STOPPED
 
-    async def _main(self) -> int:
+    async def _main(self) -> Ending:
         layout, health = self._layout, self._config.health
         self._cluster = Cluster(self._id, self._plan.address, layout, health)
         self._overseer = overseer = Overseer(self._id, layout, health, self._cluster)
@@ -88,7 +91,7 @@ class Launcher:
             await self._cluster.close(health.grace_period / 5)
             chores.cancel()
         await asyncio.to_thread(processes.kill_descendants)
-        return self._conclude(ending)
+        return ending
 
     async def _work(self) -> Ending:
         config, layout = self._config, self._layout
@@ -184,14 +187,13 @@ class Launcher:
     async def _chores(self) -> None:
         while True:
             with contextlib.suppress(OSError):
-                self._progress.show_news()
                 if os.readlink(self._layout.stop_request) == self._id:
                     self._ask_to_stop(None)
             if self._admitted:  # Before that, the early spare's exit status is wanted.
                 processes.reap()
             await asyncio.sleep(_POLL)
 
-    def _conclude(self, ending: Ending) -> int:
+    def _conclude(self, ending: Ending) -> None:
         layout = self._layout
         if ending.fault and not self._admitted:
             raise Refusal(f"{ending.fault.where} cannot start: {ending.fault.cause} {ending.fault.advice}")
@@ -199,9 +201,6 @@ class Launcher:
             folder.remove([*layout.exchange.iterdir(), layout.reserve, layout.stop_request])
             if self._admitted:
                 self._record_ending(ending)
-        self._progress.show_news()
-        self._progress.show_ending(finished=ending.finished, fault=ending.fault)
-        return FINISHED if ending.finished else FAILED if ending.fault else STOPPED
 
     def _record_ending(self, ending: Ending) -> None:
         layout, state = self._layout, Follower(self._layout.journal).state

@@ -5,11 +5,12 @@ import os
 import shlex
 import sys
 import textwrap
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from health.faults import Fault, Incident
+from health.faults import Fault, Incident, Refusal
 from health.text import printable, redact
 from health.view import RunView
 from orchestrator import events
@@ -83,15 +84,30 @@ def describe_view(view: RunView) -> str:
 
 
 class Progress:
+    """Follows the journal in a thread of its own, so that an output which nobody reads holds up nothing else."""
+
     def __init__(self, layout: Layout) -> None:
         self._layout, self._follower = layout, Follower(layout.journal)
         self._broken_at: float | None = None
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="progress", daemon=True)
 
-    def show_news(self) -> None:
-        for entry in self._follower.poll():
-            for event in entry.events:
-                for line in self._lines(event, entry.time):
-                    say(f"{time.strftime('%H:%M:%S', time.localtime(entry.time))}  {line}")
+    def __enter__(self) -> "Progress":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def _follow(self) -> None:
+        done = False
+        while not done:
+            done = self._done.wait(0.05)
+            with contextlib.suppress(OSError, Refusal):
+                for entry in self._follower.poll():
+                    for line in (line for event in entry.events for line in self._lines(event, entry.time)):
+                        say(f"{time.strftime('%H:%M:%S', time.localtime(entry.time))}  {line}")
 
     def show_ending(self, *, finished: bool, fault: Fault | None) -> None:
         view, resume = read_view(self._layout), f"slime-run resume {shlex.quote(str(self._layout.root))}"

@@ -50,7 +50,11 @@ class Watch:
         lost = remote - heard if len(remote) == 1 or remote & heard else set()
         for worker in workers:
             seconds = worker.silent * TICK
-            if worker.identity.machine in lost:
+            if worker.identity.machine in lost and worker.cut:
+                worker.blame(
+                    Fault("crash", f"its node was lost: no connection to it for {seconds:g} s (ActorUnavailableError)")
+                )
+            elif worker.identity.machine in lost:
                 yield hang(worker.identity, f"its node has not answered for {seconds:g} s")
             elif worker.cut and worker.silent >= patience:
                 yield hang(worker.identity, f"it has been unreachable for {seconds:g} s (ActorUnavailableError)")

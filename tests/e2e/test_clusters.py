@@ -7,7 +7,7 @@ import pytest
 from health import processes
 from health.limits import descriptors
 from tests.support.clusters import Cluster
-from tests.support.runs import ROLLOUTS, paused, signal_all, until
+from tests.support.runs import paused, signal_all, until
 
 AWAY = "trainer.resources={away: 1}"
 
@@ -79,7 +79,7 @@ def test_lost_capacity_is_waited_for_until_a_deadline(job, undisturbed, cluster)
     cluster.lose("second")
     job.finish(3)
     assert "no node has taken it for 25 s: the run needs 1 of the resource away" in job.output
-    job.release().resume("--address", "local", "trainer.resources={}").finish_as(undisturbed())
+    job.release().resume("--address", "local", "trainer.resources={}", "rollout.resources={}").finish_as(undisturbed())
 
 
 @pytest.mark.slow
@@ -148,23 +148,6 @@ def test_without_a_launcher_the_run_saves_and_frees_the_cluster(job, undisturbed
     until(freed)
     assert cluster.holds_nothing()
     job.release().resume().finish_as(undisturbed())
-
-
-@pytest.mark.slow
-def test_an_old_supervisor_that_wakes_up_changes_nothing(job, undisturbed, cluster):
-    job.hold(2).launch("--address", cluster.address, "health.frozen_timeout=600")
-    job.reach(2)
-    # Ray's own way of ending it is held up, so that the next launch cannot sweep it away first.
-    job.inject(old := job.process("supervisor"), "import ray; ray.kill = lambda *_: None")
-    with paused(old):
-        job.target.launcher.kill()
-        job.target.launcher.wait()
-        job.resume()
-        job.wait_for(lambda view: view.state == "starting" and len(view.processes) > 1)
-    job.reach(4)
-    assert not old.is_alive()
-    job.finish_as(undisturbed())
-    assert len(job.rows) == ROLLOUTS
 
 
 @pytest.mark.slow

@@ -9,9 +9,7 @@ import psutil
 
 from health.limits import raise_descriptor_limit
 from orchestrator.injector import cut_connections
-from tests.support.runs import QUICK, ROLLOUTS, SAMPLES, paused
-
-PATIENT = "health.frozen_timeout=60"
+from tests.support.runs import PATIENT, QUICK, ROLLOUTS, SAMPLES, paused
 
 FAILING_ENGINE = """
 from aiohttp import web

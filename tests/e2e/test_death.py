@@ -6,14 +6,13 @@ import pytest
 
 from health import processes
 from orchestrator import events
-from tests.support.runs import ROLLOUTS, SAMPLES, paused, until
+from tests.support.runs import PATIENT, ROLLOUTS, SAMPLES, paused, until
 
 FAMILIES = {
     "rollout": {"rollout", "tokenizer"},
     "engine_actor": {"engine_actor", "engine"},
     "trainer_actor": {"trainer_actor", "trainer"},
 }
-PATIENT = "health.frozen_timeout=60"  # These tests pause a process to aim a kill, and that must not be the fault.
 
 
 def replaced(before, after):

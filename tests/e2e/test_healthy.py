@@ -1,5 +1,6 @@
 """An undisturbed run, what it shows of itself, and that the comparison which the other tests rest on can fail."""
 
+import itertools
 import json
 import os
 import resource
@@ -48,7 +49,7 @@ def test_two_ranks_agree_with_one(undisturbed):
 def test_each_sample_comes_from_the_weights_before_its_step(undisturbed):
     run = undisturbed()
     history = run.state.history
-    for before, step in zip(history, history[1:], strict=False):
+    for before, step in itertools.pairwise(history):
         groups = read_groups(run.layout, step.lesson.shards)
         assert {completion.weights for group in groups for completion in group.completions} == {before.weights}
     assert all(row["train/train_rollout_logprob_abs_diff"] < 1e-5 for row in run.rows)

@@ -18,7 +18,7 @@ _APART = ["unshare", "--pid", "--uts", "--fork", "--kill-child", "--mount-proc"]
 _LIST_ACTORS = """
 import ray, sys
 ray.init(sys.argv[1], logging_level="ERROR")
-print([actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)], ray.available_resources()["CPU"] % 2)
+print(ray.util.list_named_actors(all_namespaces=True), ray.available_resources()["CPU"] % 2)
 """
 
 

@@ -27,6 +27,7 @@ SUPPORT = Path(__file__).parent
 ROLLOUTS, SAMPLES = 8, 16
 PATIENCE = 180
 QUICK = ("health.frozen_timeout=3", "health.stall_timeout=10")
+PATIENT = "health.frozen_timeout=60"  # For tests that pause a process to aim another fault.
 
 
 def settings(assets):
