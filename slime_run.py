@@ -10,7 +10,10 @@ import importlib.util
 import os
 import pkgutil
 import sys
+import threading
 from typing import Any
+
+_UNEMPLOYED_SECONDS = 300
 
 
 def _pin(package: str) -> None:
@@ -28,6 +31,12 @@ for _package in ("health", "workers", "orchestrator"):
 class Actor:
     """The one class that Ray sees. It is defined here so that a Ray worker imports this module first."""
 
+    def __init__(self) -> None:
+        # One whose maker has gone before giving it a job would hold its GPU for ever.
+        self._unemployed = threading.Timer(_UNEMPLOYED_SECONDS, os._exit, [0])
+        self._unemployed.daemon = True
+        self._unemployed.start()
+
     async def settle(self, role: str, index: int, log: str) -> Any:
         """Says who and where it is. Like `host`, it may be asked again."""
         if not hasattr(self, "_birth"):
@@ -36,6 +45,7 @@ class Actor:
 
     async def host(self, kind: str, context: Any, *args: Any) -> Any:
         """Makes this actor an instance of the class that `kind` names. Returns a fault if that fails."""
+        self._unemployed.cancel()
         if not hasattr(self, "_hosted"):
             try:
                 self._hosted = pkgutil.resolve_name(kind)(self._birth.process, context, self._birth.address, *args)

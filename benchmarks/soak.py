@@ -16,7 +16,9 @@ from pathlib import Path
 
 import psutil
 
+from orchestrator.cluster import scratch_of
 from orchestrator.drill import final_state, measure, workspace
+from orchestrator.folder import read_holder
 from orchestrator.injector import Target, random_strikes
 from orchestrator.journal import Follower
 from orchestrator.progress import table
@@ -87,7 +89,7 @@ def main():
         with Target(["launch", config, "--run-dir", home / "struck"], home / "struck", output) as struck:
             for number, _ in enumerate(struck.attack(strikes, overlap=True)):
                 if number % 5 == 4:
-                    samples.append(usage(struck, Follower(struck.layout.journal).state.launch.scratch))
+                    samples.append(usage(struck, scratch_of(read_holder(struck.layout).launch)))
             code, seconds = struck.launcher.wait(), time.monotonic() - began
         with Target(["launch", config, "--run-dir", home / "calm"], home / "calm", output) as calm:
             calm.launcher.wait()
@@ -103,9 +105,8 @@ def main():
     spans = [(i.detected_at, i.recovered_at) for i in state.incidents if i.recovered_at]
     print(f"  during another's recovery: {sum(any(a < hit.at < b for a, b in spans) for hit in hits)}")
     print(f"  actions: {dict(collections.Counter(incident.action for incident in state.incidents))}")
-    print(
-        f"  with no incident of their own: {sum(r.fired and not r.action for r in measure(strikes, hits, struck.layout))}"
-    )
+    unanswered = [result.fault for result in measure(strikes, hits, struck.layout) if not result.action]
+    print(f"  with no incident of their own: {dict(collections.Counter(f.rsplit(':', 2)[0] for f in unanswered))}")
     fifths = [samples[len(samples) * n // 5 : len(samples) * (n + 1) // 5] for n in range(5)]
     medians = {name: [statistics.median(sample[name] for sample in fifth) for fifth in fifths] for name in samples[0]}
     print(

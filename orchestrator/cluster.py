@@ -28,22 +28,32 @@ _LONGEST_TEMP = 16  # Ray puts sockets 70 characters below its folder, and a soc
 def private_environment(token: str) -> dict[str, str]:
     """For every process of the embedded Ray, and for its driver."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_ADDRESS", "RAY_AUTH_"))}
-    return inherited | {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise 127.0.0.1 is rewritten to a routable address.
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": token,
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_worker_niceness": "0",
-        "RAY_USE_UVLOOP": "0",
-    }
+    quiet = {"RAY_BACKEND_LOG_LEVEL": "error"}  # Its notes on each actor would pile up over a long run.
+    return (
+        quiet
+        | inherited
+        | {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise 127.0.0.1 is rewritten to a routable address.
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": token,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",
+            "RAY_USE_UVLOOP": "0",
+        }
+    )
+
+
+def scratch_of(launch: str) -> str:
+    """The embedded Ray's folder."""
+    temp = tempfile.gettempdir()
+    return f"{temp if len(temp) <= _LONGEST_TEMP else '/tmp'}/slime-{launch}"
 
 
 class Cluster:
     def __init__(self, launch: str, address: str | None, layout: Layout, health: HealthConfig) -> None:
         self.is_ours = address is None
         self.nodes: list[Node] = []
-        temp = tempfile.gettempdir()
-        self.scratch = None if address else f"{temp if len(temp) <= _LONGEST_TEMP else '/tmp'}/slime-{launch}"
+        self.scratch = None if address else scratch_of(launch)
         self._address, self._layout, self._health = address or "", layout, health
         self._env = dict(os.environ) if address else private_environment(secrets.token_hex(32))
         self._namespace = f"slime-run-{checksum([os.fsencode(layout.root.resolve())])[:16]}"

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from typing import Any
 
 import ray
@@ -22,6 +23,7 @@ _SURVEY_SECONDS = 120
 class Driver:
     def __init__(self) -> None:
         os.chdir("/")  # Ray puts the driver's working folder first on every worker's path.
+        sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115 (Ray prints each death here; incidents say more.)
         self._supervisor: Any = None
 
     def connect(self, address: str, namespace: str) -> tuple[str, list[Node]]:

@@ -47,7 +47,6 @@ class Planned(_Event, frozen=True):
 class Launched(_Event, frozen=True):
     id: str
     metrics_url: str
-    scratch: str | None
 
 
 class Staffed(_Event, frozen=True):

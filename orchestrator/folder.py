@@ -8,6 +8,7 @@ import shutil
 import struct
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 from msgspec import Struct
@@ -19,7 +20,7 @@ from workers.layout import Layout, rollout_prefix
 from workers.records import write_whole
 
 FORMAT = 1
-RESERVE_BYTES = 2**22
+RESERVE_BYTES = 2**20
 _FLOCK = struct.Struct("hhqqi4x")
 _WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
@@ -29,7 +30,7 @@ class _Marker(Struct, frozen=True):
 
 
 class Holder(Struct, frozen=True):
-    launch: str
+    launch: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]+$")]
     process: Process
 
 
@@ -86,6 +87,7 @@ class Claim:
             other = read_holder(self.layout)
             who = f"process {other.process.pid} on {other.process.node}" if other else "another process"
             raise Refusal(f"{self.layout.root} is in use by {who}. `slime-run stop` ends that run.") from error
+        self.predecessor = read_holder(self.layout)
         os.pwrite(self._lock, msgspec.json.encode(holder).ljust(1024), 0)
         os.fsync(self._lock)
 

@@ -16,7 +16,7 @@ from health.faults import Action, Fault, Incident, Refusal
 from health.limits import raise_descriptor_limit
 from orchestrator import config as configs
 from orchestrator import events, folder, metrics_file, planning, preflight
-from orchestrator.cluster import Cluster
+from orchestrator.cluster import Cluster, scratch_of
 from orchestrator.exits import FAILED, FINISHED, STOPPED
 from orchestrator.journal import Follower
 from orchestrator.link import Brief, Ending
@@ -42,6 +42,8 @@ def launch(command: Command, run_dir: Path) -> int:
         planning.intend(command, State())  # A bad config is refused before a folder is made.
     holder = folder.Holder(secrets.token_hex(5), processes.identify("launcher"))
     claim = folder.Claim(run_dir, holder)
+    if (last := claim.predecessor) and not last.process.is_alive():  # It lives if this folder is a copy of its own.
+        shutil.rmtree(scratch_of(last.launch), ignore_errors=True)
     try:
         return Launcher(command, claim, holder).main()
     except Refusal:
@@ -128,7 +130,7 @@ class Launcher:
         self._overseer.record(
             *self._vanishing(),
             events.Planned(plan),
-            events.Launched(self._id, self._metrics_url, cluster.scratch),
+            events.Launched(self._id, self._metrics_url),
             *planning.consequences(plan, before, self._command.rewind_to),
         )
         self._admitted = True
@@ -151,11 +153,9 @@ class Launcher:
 
     def _clear_leftovers(self) -> None:
         """What a launch that was killed outright had no time to."""
-        layout, last = self._layout, self._before.launch
+        layout = self._layout
         folder.remove([*layout.exchange.iterdir(), *layout.root.glob("*.part")])
         folder.remove(path for path in layout.data.iterdir() if path.stem != self._plan.data_digest)
-        if last and last.scratch and Path(last.scratch).name == f"slime-{last.id}":
-            shutil.rmtree(last.scratch, ignore_errors=True)
         folder.reserve_room(layout)
 
     def _vanishing(self) -> list[events.Event]:

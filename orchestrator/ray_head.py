@@ -1,8 +1,13 @@
 """The embedded Ray: one node, with no part that would call out or write into the user's home."""
 
 import os
+import re
+import threading
+import time
+from pathlib import Path
 from typing import Any
 
+import psutil
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
@@ -10,6 +15,7 @@ from health.limits import cores
 from health.processes import Process, identify
 
 _OBJECT_STORE_BYTES = 100 * 2**20  # Samples and weights do not go through it.
+_PRUNE_SECONDS = 20
 _SYSTEM = {
     "enable_metrics_collection": False,
     "prestart_worker_first_driver": False,  # It would start one for each core.
@@ -36,10 +42,21 @@ def start_node(folder: str, *, head: bool = True, **options: Any) -> Node:
     return QuietNode(RayParams(**defaults | options), head=head, shutdown_at_exit=False, spawn_reaper=False)
 
 
+def _prune(logs: Path) -> None:
+    """Ray keeps five files for every worker process that there has ever been."""
+    while True:
+        time.sleep(_PRUNE_SECONDS)
+        for path in logs.rglob("*"):
+            found = re.search(r"(?:worker-.*|WORKER|TASK)[-_](\d+)\.(?:log|out|err)$", path.name)
+            if found and not psutil.pid_exists(int(found[1])):
+                path.unlink(missing_ok=True)
+
+
 class Head:
     def __init__(self, scratch: str) -> None:
         os.chdir(scratch)
         self._node = start_node(scratch)
+        threading.Thread(target=_prune, args=[Path(self._node.get_logs_dir_path())], daemon=True).start()
 
     def describe(self) -> tuple[str, list[Process]]:
         roles = {"gcs_server": "ray_head", "raylet": "raylet"}

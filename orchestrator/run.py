@@ -149,8 +149,7 @@ class Run:
                 await asyncio.to_thread(folder.remove, folder.garbage(self._layout, paths, self.state))
 
     def recycle_leakers(self) -> None:
-        pulses = [worker.pulse for worker in self._fleet.workers.values() if worker.pulse]
-        if leakers := self._trends.leakers({p: size for pulse in pulses for p, size in pulse.memory.items()}):
+        if leakers := self._trends.leakers():
             raise TroubleError(Trouble(leakers[0], needs="restart worker"))
 
     def _enter(self, phase: Phase) -> None:

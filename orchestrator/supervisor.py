@@ -166,6 +166,8 @@ class Supervisor:
             if not writer.is_closing():
                 writer.write(wire.frame(True))
             await asyncio.sleep(TICK)
+            for worker in self._fleet.workers.values():
+                self._trends.observe(worker.pulse.memory if worker.pulse else {})
             busy = [w.pulse.progress for w in self._fleet.workers.values() if w.pulse and w.role != "engine_actor"]
             if watch.tick((busy, self._journal.state.last_at), busy=True):
                 raise FaultError(Fault("hang", f"nothing in the run has moved for {watch.seconds:g} s"))

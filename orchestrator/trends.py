@@ -17,19 +17,26 @@ _SLOWER, _LOST_SECONDS = 2.0, 1.0
 class Trends:
     def __init__(self, max_leak_bytes: int) -> None:
         self._max_leak = max_leak_bytes
-        self._memory: dict[Process, tuple[int, int, int]] = {}
+        self._least: dict[Process, int] = {}
+        self._growth: dict[Process, tuple[int, int, int]] = {}
         self._slow = collections.Counter[Process]()
 
-    def leakers(self, memory: dict[Process, int]) -> list[Notice]:
-        """Those that have set a new record of memory again and again, and are far past what their first step took."""
-        before, self._memory, found = self._memory, {}, []
+    def observe(self, memory: dict[Process, int]) -> None:
+        """Only the least that a process holds in a step counts: its peak is work, not a leak."""
         for process, now in memory.items():
-            first, peak, records = before.get(process, (now, now, 0))
-            records += now > peak + self._max_leak // 100
-            self._memory[process] = first, max(peak, now), records
-            if records >= _STEPS and now - first > max(self._max_leak, first):
-                fault = Fault("memory", f"it leaks: its memory has grown from {size(first)} to {size(now)}")
-                found.append(Notice(fault.of(process), process))
+            self._least[process] = min(now, self._least.get(process, now))
+
+    def leakers(self) -> list[Notice]:
+        """After a step: those that have grown step after step, and far past what they first held."""
+        least, self._least, found = self._least, {}, []
+        if least:
+            before, self._growth = self._growth, {}
+            for process, now in least.items():
+                first, last, streak = before.get(process, (now, now, 0))
+                self._growth[process] = first, now, (streak := streak + 1 if now > last else 0)
+                if streak > _STEPS and now - first > max(self._max_leak, first):
+                    fault = Fault("memory", f"it leaks: its memory has grown from {size(first)} to {size(now)}")
+                    found.append(Notice(fault.of(process), process))
         return found
 
     def stragglers(self, ranks: list[Process], outcomes: list[Outcome]) -> Iterator[Notice]:

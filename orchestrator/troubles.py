@@ -16,7 +16,7 @@ from orchestrator.state import State
 from workers.layout import Layout
 from workers.shell import Notice
 
-_KEPT_STACKS = 50
+_KEPT_STACKS = 20
 
 
 class Trouble(NamedTuple):
@@ -71,7 +71,7 @@ def save_stacks(layout: Layout, culprit: Process, stacks: str) -> str | None:
     """Returns the file's name. Only the newest are kept."""
     path = layout.logs / f"stacks-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{culprit.role}-{culprit.index}.txt"
     with contextlib.suppress(OSError):
-        folder.remove(sorted(layout.logs.glob("stacks-*"))[:-_KEPT_STACKS])
+        folder.remove(sorted(layout.logs.glob("stacks-*"))[: 1 - _KEPT_STACKS])
         path.write_text(redact(stacks))
         return str(path.relative_to(layout.root))
     return None

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from health.config import HealthConfig
+from health.faults import Fault
 from health.probes import TICK, FreezeWatch, StallWatch, ticks
 from health.processes import Process
 from orchestrator.troubles import Trouble, frozen, hang

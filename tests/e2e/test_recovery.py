@@ -94,7 +94,10 @@ def test_a_worker_that_runs_out_of_descriptors_is_replaced(job, undisturbed):
 def test_with_room_for_one_snapshot_a_death_in_the_step_costs_a_replay(job, undisturbed):
     job.script(
         "on_start",
-        "import psutil, types; psutil.virtual_memory = lambda real=psutil.virtual_memory: real()._replace(available=500 * 2**20)",
+        """
+        import psutil
+        psutil.virtual_memory = lambda real=psutil.virtual_memory: real()._replace(available=500 * 2**20)
+        """,
     )
     job.hold(4).launch()
     job.reach(4)

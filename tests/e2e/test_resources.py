@@ -79,7 +79,7 @@ def test_rays_memory_monitor_is_named(job):
 
 def test_a_worker_that_leaks_is_recycled_between_rollouts(job, undisturbed):
     in_trainers(
-        job, "now.setdefault(rollout, None) or now.update({rollout: [b'x' * 2**27, __import__('time').sleep(0.8)]})"
+        job, "now.setdefault(rollout, None) or now.update({rollout: [b'x' * 2**27, __import__('time').sleep(2)]})"
     )
     job.launch("health.max_leak_mib=256").finish_as(undisturbed())
     assert set(job.incidents) == {("trainer", "memory", "restart worker")}

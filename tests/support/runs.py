@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 from health import processes
 from orchestrator import events
+from orchestrator.cluster import scratch_of
 from orchestrator.injector import Strike, Target
 from orchestrator.journal import Follower, history
 from orchestrator.status import read_view
@@ -208,7 +209,7 @@ class Job:
         assert set(self.leftovers()) - set(self.spared()) == set(), self.output
         assert "Traceback" not in self.output or code == 3, self.output
         if self.layout.journal.exists():
-            assert not any(os.path.exists(launch.scratch) for launch in self.events(events.Launched) if launch.scratch)
+            assert not any(os.path.exists(scratch_of(launch.id)) for launch in self.events(events.Launched))
         return self
 
     def leftovers(self):

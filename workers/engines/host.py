@@ -52,6 +52,7 @@ class EngineHost(Shell):
         async with self._lock:
             server = self._server
             assert server is not None
+            server.child.check()
             if server.weights != update.weights:
                 server.weights = None
                 try:

@@ -65,6 +65,8 @@ class Router:
             for deadline in route.in_flight:  # A lost node sends no reset.
                 deadline.reschedule(0)
         for route in old.values():
+            while route.in_flight:
+                await asyncio.sleep(0)
             await route.client.close()
 
     async def generate(self, request: Request, affinity: int) -> Chunk:

@@ -45,7 +45,7 @@ class Child:
         self.dismissed = False
         self.ended: asyncio.Future[Fault] = asyncio.get_running_loop().create_future()
         self._spec = spec
-        self._log_start = os.path.getsize(spec.log) if os.path.exists(spec.log) else 0
+        self._log_start = self._log_size()
         self._numbers = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._verdict: Fault | None = None
@@ -86,13 +86,20 @@ class Child:
         """Kills it, with `fault` as the reason for its end."""
         self._verdict = self._verdict or fault
         processes.send(self.process, signal.SIGKILL)
-        processes.send(self._keeper_process, signal.SIGCONT)  # Were it frozen, nobody would see the child gone.
+        self._wake_keeper()
 
     async def dismiss(self, reason: Fault | None = None) -> None:
         """Ends it on purpose, and returns when its whole tree has gone."""
         self.dismissed = True
         self.condemn(reason or Fault("crash", "was dismissed"))
         await asyncio.shield(self.ended)
+
+    def _wake_keeper(self) -> None:
+        """Were it frozen, nobody would see the child gone."""
+        processes.send(self._keeper_process, signal.SIGCONT)
+
+    def _log_size(self) -> int:
+        return os.path.getsize(self._spec.log) if os.path.exists(self._spec.log) else 0
 
     async def _connect(self, spare: str | None, descriptors: Sequence[int]) -> None:
         with contextlib.ExitStack() as undo:
@@ -141,6 +148,8 @@ class Child:
                     self._verdict = self._verdict or fault
                 case (outcome, number, value):
                     self.started = True
+                    if outcome == "raised":  # An error that it lived through does not explain its death.
+                        self._log_start = self._log_size()
                     if (answer := self._calls.pop(number)).cancelled():
                         continue
                     if outcome == "returned":
@@ -152,6 +161,7 @@ class Child:
         self, keeper_reader: asyncio.StreamReader, keeper: asyncio.StreamWriter, reader: asyncio.StreamReader
     ) -> None:
         listening = asyncio.create_task(self._listen(reader))
+        listening.add_done_callback(lambda _: self._wake_keeper())
         try:
             status, oom_killed = await read(keeper_reader) or (None, False)
             await asyncio.wait([listening], timeout=1)  # Its last words may still be on their way.

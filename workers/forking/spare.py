@@ -68,6 +68,7 @@ def main(descriptor: str, parent: str, family: str, log: str) -> None:
     processes.settle_in(Path(log))
     listener = socket.socket(fileno=int(descriptor))
     listener.listen(1024)  # From here on, the socket's credentials name this process.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Otherwise an import that asks for GPUs spoils every fork.
     gc.disable()
     for module in _MODULES:
         importlib.import_module(module)

@@ -7,7 +7,7 @@ from typing import Any
 import tenacity
 from msgspec import structs
 
-from health.faults import Fault, FaultError
+from health.faults import Fault
 from health.probes import expires
 from workers.forking.child import ChildFailed, ChildGone
 from workers.forking.pool import Pool
@@ -55,7 +55,7 @@ class Judge:
             reward: float = await retrying(self._score_once, sample)
         except ChildFailed as error:
             if not error.fault.retryable:
-                raise FaultError(error.fault) from error
+                raise ChildFailed(error.fault, error.process) from error
             return _about(sample, error)
         self._report_retry(sample, [error for error in charged if not isinstance(error, ChildGone)])
         return reward

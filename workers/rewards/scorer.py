@@ -2,13 +2,14 @@
 
 import asyncio
 import inspect
-import math
 import sys
 from typing import Any
 
 from workers import plugins
 from workers.rewards.config import RewardConfig
 from workers.samples import Sample
+
+_LARGEST = 1e30
 
 
 class Scorer:
@@ -24,6 +25,6 @@ class Scorer:
         value = self._function(self._args, sample)
         if inspect.isawaitable(value):
             value = self._loop.run_until_complete(value)
-        if not hasattr(value, "__float__") or not math.isfinite(value):
-            raise ValueError(f"the reward function returned {value!r:.100}, which is not a finite number")
+        if not hasattr(value, "__float__") or not abs(float(value)) <= _LARGEST:
+            raise ValueError(f"the reward function returned {value!r:.100}, not a number within ±{_LARGEST:g}")
         return float(value)

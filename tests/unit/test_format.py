@@ -1,0 +1,40 @@
+"""A run folder of each released format must open in every later release. Never write the folders in tests/data anew."""
+
+import shutil
+from pathlib import Path
+from typing import get_args
+
+from orchestrator import config as configs
+from orchestrator import events, metrics_file
+from orchestrator.folder import FORMAT, open_folder
+from orchestrator.journal import Follower, history
+from orchestrator.status import read_view
+from workers.data import permute
+from workers.engines.embedded.sampling import noise
+from workers.store import read_groups
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def test_format_1_opens_whole(tmp_path):
+    layout = open_folder(shutil.copytree(DATA / "format-1", tmp_path / "run"))
+    view, state = read_view(layout), Follower(layout.journal).state
+    assert (view.state, view.rollout_id, view.checkpoint, view.weights, view.exact) == ("stopped", 1, 0, "x2", False)
+    assert [(i.fault.cause, i.action, bool(i.recovered_at)) for i in view.incidents] == [
+        ("killed by SIGKILL", "restart worker", True)
+    ]
+    assert (state.drawn, state.lineage, configs.build(state.settings).reward.type) == (4, 1, "math")
+    kept, aside = read_groups(layout, state.history[-1].lesson.shards)
+    assert (kept.rewards, kept.completions[0].tokens, aside.set_aside.cause) == ([1.0], [3], "too long")
+    metrics_file.rebuild(layout)
+    assert layout.metrics.stat().st_size == state.metrics_end
+
+
+def test_the_newest_formats_folder_has_every_event():
+    entries = history(DATA / f"format-{FORMAT}" / "journal")
+    assert {type(event) for entry in entries for event in entry.events} == set(get_args(events.Event))
+
+
+def test_a_resumed_run_draws_the_same_prompts_and_noise():
+    assert [permute(place, 10, "1234/0") for place in range(10)] == [4, 7, 1, 5, 3, 8, 9, 6, 0, 2]
+    assert noise(1234, 5) == 0.6527917154768524
