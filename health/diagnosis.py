@@ -63,7 +63,9 @@ _RULES = (
     ),
     _Rule(
         "connection",
-        r"Connection (closed by peer|reset|refused)|ConnectError|ConnectTimeout|ConnectionError|ActorUnavailableError",
+        r"Connection (closed by peer|reset|refused)|ConnectError|ConnectTimeout|ConnectionError|ActorUnavailableError"
+        r"|Cannot connect to host|(Server|Remote)Disconnected|ReadTimeout"
+        r"|\b(429|50[234])\b.{0,30}(Too Many Requests|Bad Gateway|Service Unavailable|Gateway Time)",
         "Check the network between the nodes, and that the other side is up.",
     ),
 )

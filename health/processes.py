@@ -166,10 +166,10 @@ def settle_in(log: Path) -> int:
     return offset
 
 
-def helper_command(module: str, *args: object) -> list[str]:
+def helper_command(module: str, *args: object, python: str | None = None) -> list[str]:
     """The command that runs `module.main(*args)` in a new interpreter, with the working folder off its path."""
     return [
-        sys.executable,
+        python or sys.executable,
         "-P",
         "-c",
         "import sys, slime_run; slime_run.helper(*sys.argv[1:])",

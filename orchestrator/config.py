@@ -176,6 +176,8 @@ def _anchor(settings: Settings, folders: list[Path]) -> Settings:
         raise Refusal("A setting holds a NUL character.")
     if (model := settings.get("model")) and (not is_hub_name(model) or os.path.isdir(absolute(model))):
         settings["model"] = absolute(model)
+    if python := settings.get("engine.python"):  # Not resolved: a virtual environment's is a link to another.
+        settings["engine.python"] = os.path.join(absolute(os.path.dirname(python)), os.path.basename(python))
     if "data.path" in settings:
         settings["data.path"] = absolute(settings["data.path"])
     if "reward.python_path" in settings:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import secrets
 import shutil
 import socket
@@ -194,8 +195,10 @@ class Overseer:
         if (fault.role, fault.kind) == ("supervisor", "crash") and (better := await self._cluster.autopsy()):
             fault = better.of(process)
             trouble = Trouble(structs.replace(trouble.notice, fault=fault))
-        stacks = save_stacks(self._layout, process, await read_stacks([process])) if fault.kind == "hang" else None
-        state = Follower(self._layout.journal).state
+        state, stacks = Follower(self._layout.journal).state, None
+        if fault.kind == "hang":
+            everyone = dict.fromkeys([process, *itertools.chain(*state.staff.values())])
+            stacks = save_stacks(self._layout, process, await read_stacks(everyone))
         incident = judge(trouble, state, self._launch, stacks=stacks)
         if process.role == "driver" and incident.action == "restart worker":
             await self._cluster.drop_driver()

@@ -42,6 +42,7 @@ _FIXED_IN_A_LINEAGE = (
 _LAYOUT = (
     "device",
     "deterministic",
+    "engine.python",
     "engine.threads",
     "trainer.threads",
     "trainer.world_size",

@@ -30,8 +30,11 @@ _PROCESS_BYTES = 100 * 2**20
 
 
 def make_survey(layout: Layout, config: Config | None, *, thorough: bool = False) -> Survey:
+    engine_python = config.engine.python if config else None
     named = [config.model, plugins.split(config.reward.path)[0] if config.reward.path else ""] if config else []
-    return Survey(str(layout.root), str(layout.marker), tuple(filter(os.path.isabs, named)), versions(), thorough)
+    return Survey(
+        str(layout.root), str(layout.marker), tuple(filter(os.path.isabs, named)), versions(), engine_python, thorough
+    )
 
 
 def refuse_failures(findings: list[Finding]) -> None:

@@ -72,6 +72,6 @@ def save_stacks(layout: Layout, culprit: Process, stacks: str) -> str | None:
     path = layout.logs / f"stacks-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{culprit.role}-{culprit.index}.txt"
     with contextlib.suppress(OSError):
         folder.remove(sorted(layout.logs.glob("stacks-*"))[: 1 - _KEPT_STACKS])
-        path.write_text(redact(stacks))
+        path.write_bytes(redact(stacks).encode())
         return str(path.relative_to(layout.root))
     return None

@@ -2,14 +2,13 @@
 
 import fcntl
 import importlib.metadata
-import importlib.util
 import os
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -19,7 +18,10 @@ from health import limits
 from health.diagnosis import of_exit
 from health.text import size
 
-_MODULES = ("torch", "transformers", "safetensors", "aiohttp", "httpx_aiohttp", "math_verify", "tenacity", "ray")
+_ENGINE_MODULES = ("slime_run", "msgspec", "psutil", "xxhash", "torch", "transformers", "safetensors", "aiohttp")
+_OTHER_MODULES = ("httpx_aiohttp", "math_verify", "tenacity", "ray")
+_IMPORT = "import sys\nfor name in sys.argv[1:]: __import__(name)"
+_FIND = "import importlib.util as u, sys\nfor name in sys.argv[1:]: u.find_spec(name) or __import__(name)"
 _MUST_AGREE = ("slime-run", "torch", "transformers")
 _FEWEST_DESCRIPTORS, _AMPLE_DESCRIPTORS = 200, 4096
 _RAY_SHARED_BYTES = 100 * 2**20
@@ -40,6 +42,7 @@ class Survey(Struct, frozen=True):
     """A file in it, which a node that sees the same folder sees too."""
     files: tuple[str, ...]
     versions: dict[str, str]
+    engine_python: str | None
     thorough: bool
     """Whether to import the libraries, which takes seconds. A launch finds that out as its spares start."""
 
@@ -54,15 +57,25 @@ def check_node(survey: Survey) -> list[Finding]:
     return [*_imports(survey), _descriptors(), _shared_memory(), memory, _folder(survey), *_files(survey), _proxies()]
 
 
+def _import_failure(python: str, modules: Sequence[str], *, thorough: bool) -> Iterator[Finding]:
+    code = _IMPORT if thorough else _FIND
+    try:
+        done = subprocess.run([python, "-P", "-c", code, *modules], capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        yield Finding("imports", "failed", f"{python} cannot be run: {error.strerror}.")
+    else:
+        if done.returncode:
+            cause = of_exit(done.returncode, done.stderr).cause
+            yield Finding("imports", "failed", f"in {python}: {cause}. Install slime-run for it.")
+
+
 def _imports(survey: Survey) -> Iterator[Finding]:
-    if missing := [module for module in _MODULES if importlib.util.find_spec(module) is None]:
-        yield Finding("imports", "failed", f"{sys.executable} lacks {', '.join(missing)}. Install slime-run there.")
+    failures = list(_import_failure(sys.executable, (*_ENGINE_MODULES, *_OTHER_MODULES), thorough=survey.thorough))
+    if survey.engine_python:
+        failures += _import_failure(survey.engine_python, _ENGINE_MODULES, thorough=survey.thorough)
+    if failures:
+        yield from failures
         return
-    if survey.thorough:
-        command = [sys.executable, "-P", "-c", f"import {', '.join(_MODULES)}"]
-        if (done := subprocess.run(command, capture_output=True, text=True, errors="replace")).returncode:
-            yield Finding("imports", "failed", f"in {sys.executable}: {of_exit(done.returncode, done.stderr).cause}")
-            return
     here = versions()
     for name, version in survey.versions.items():
         if here.get(name, version).partition("+")[0] != version.partition("+")[0]:

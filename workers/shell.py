@@ -140,10 +140,12 @@ class Shell:
         """What it is doing, and which of its processes is at it."""
         return ("working" if self._running else "idle"), self.identity
 
-    async def spawn(self, role: str, index: int, target: str, *args: Any, descriptors: Sequence[int] = ()) -> Child:
-        """Forks a child and constructs `target` in it."""
-        spec = Spec(role, index, target, str(self.context.layout.log(role, index)), dict(os.environ))
-        child = await Child.start(spec, spare.address(self.context.launch), descriptors)
+    async def spawn(
+        self, role: str, index: int, target: str, *args: Any, descriptors: Sequence[int] = (), python: str | None = None
+    ) -> Child:
+        """Forks a child, or starts it in another interpreter, and constructs `target` in it."""
+        spec = Spec(role, index, target, str(self.context.layout.log(role, index)), dict(os.environ), python=python)
+        child = await Child.start(spec, None if python else spare.address(self.context.launch), descriptors)
         self.children[child.process] = child
         self._changed.set()
         child.ended.add_done_callback(lambda _: self._bury(child))

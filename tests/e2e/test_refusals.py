@@ -2,7 +2,11 @@
 
 import json
 import shutil
+import subprocess
+import sys
+import sysconfig
 
+import psutil
 import pytest
 
 NOTE_RAY = """
@@ -27,6 +31,7 @@ sys.meta_path.insert(0, Noting())
         ("reward.path=exits.py:score", "SystemExit"),
         ("reward.path=fine.py:scores", "has no attribute 'scores'"),
         ("reward.path=fine.unary", "must be a function of (args, sample)"),
+        ("engine.python=nowhere/python", "nowhere/python cannot be run"),
         ("--address=127.0.0.1:9", "No Ray head answers at 127.0.0.1:9"),
     ],
 )
@@ -118,6 +123,19 @@ def test_dry_run_prints_the_plan_and_makes_nothing(job):
     assert done.returncode == 0, done.stderr
     assert "trainer 512" in done.stdout
     assert not job.layout.root.exists()
+
+
+@pytest.mark.slow
+def test_an_engine_in_its_own_interpreter_is_checked_there(job, undisturbed):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", job.home / "own"], check=True)
+    job.launch("engine.python=own/bin/python").finish(2)
+    assert "own/bin/python: ModuleNotFoundError: No module named 'slime_run'" in job.output
+    (site,) = job.home.glob("own/lib/python*/site-packages")
+    (site / "borrowed.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    job.hold(1).launch("engine.python=own/bin/python").reach(1)
+    assert psutil.Process(job.process("engine").pid).cmdline()[0] == f"{job.home}/own/bin/python"
+    job.recovery(job.strike("kill", "engine"))
+    job.finish_as(undisturbed())
 
 
 def test_doctor(job):

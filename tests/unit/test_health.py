@@ -29,6 +29,7 @@ def chained(cause, effect):
         (chained(OSError(errno.EMFILE, "Too many open files"), ConnectionError("failed")), "descriptors", True),
         (chained(ModuleNotFoundError("No module named 'x'"), RuntimeError("the engine failed")), "startup", False),
         (ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused"), "connection", True),
+        (OSError("HTTP Error 503: Service Unavailable"), "connection", True),
         (KeyError("x"), "unknown", True),
     ],
 )

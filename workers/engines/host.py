@@ -41,7 +41,9 @@ class EngineHost(Shell):
         async with self._lock:
             if self._server is None or self._server.child.ended.done():
                 target = "workers.engines.embedded.server:Server"
-                child = await self.spawn("engine", self.identity.index, target, self.context, config)
+                child = await self.spawn(
+                    "engine", self.identity.index, target, self.context, config, python=config.python
+                )
                 endpoint = Endpoint(child.process, *await child.call("listen", self.address))
                 self._server = server = _Server(child, endpoint, self.context.secret)
                 server.probing = asyncio.create_task(self._probe(server))

@@ -123,7 +123,7 @@ class Child:
             ours, theirs = socket.socketpair()
             with theirs, open(self._spec.log, "ab") as log:
                 self._interpreter = subprocess.Popen(
-                    processes.helper_command("workers.forking.keeper", theirs.fileno()),
+                    processes.helper_command("workers.forking.keeper", theirs.fileno(), python=self._spec.python),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

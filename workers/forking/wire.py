@@ -25,6 +25,8 @@ class Spec(Struct, frozen=True):
     env: dict[str, str]
     scratch: str | None = None
     """A folder that goes when the child does."""
+    python: str | None = None
+    """The interpreter for a child that is not forked, if not its owner's."""
 
 
 def frame(message: object) -> bytes:

@@ -64,7 +64,7 @@ def find_model(name: str, known: Model | None = None) -> Model:
 
 def _has_weights(folder: Path) -> bool:
     if (index := folder / "model.safetensors.index.json").exists():
-        return all((folder / part).exists() for part in re.findall(r'"([^"]+\.safetensors)"', index.read_text()))
+        return all((folder / part).exists() for part in re.findall(r'"([^"]+\.safetensors)"', index.read_text("utf-8")))
     return any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
 
 
