@@ -210,14 +210,20 @@ class Fleet:
         return None
 
     async def _end_child(self, process: Process, owner: Worker, reason: Fault) -> None:
-        with contextlib.suppress(TimeoutError, Interrupted):
+        """Through its owner, so that its end is not taken for another fault."""
+        try:
             await asyncio.wait_for(owner.invoke("end", [process], reason), _ERRAND_SECONDS)
+        except (TimeoutError, Interrupted):
+            await self._kill([process], reason)
 
     async def _end_actor(self, worker: Worker, reason: Fault) -> None:
-        doomed = [process for process in worker.processes if process.role != "spare"]  # Others may share that.
-        if worker.identity.is_local:
-            await asyncio.to_thread(processes.kill, doomed)
-        else:
-            await self._on_machine(worker.identity.machine, lambda other: other.invoke("end", doomed, reason))
+        await self._kill([p for p in worker.processes if p.role != "spare"], reason)  # Others may share a spare.
         if worker.handle:
             ray.kill(worker.handle)
+
+    async def _kill(self, doomed: list[Process], reason: Fault) -> None:
+        """They are all on one machine."""
+        if doomed and not doomed[0].is_local:
+            await self._on_machine(doomed[0].machine, lambda other: other.invoke("end", doomed, reason))
+        else:
+            await asyncio.to_thread(processes.kill, doomed)

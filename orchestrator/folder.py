@@ -61,17 +61,20 @@ class Claim:
                 raise Refusal(f"{path} is not a run folder, and holds {strangers[0]}. Give a new or an empty folder.")
             self._lock = os.open(layout.lock, os.O_RDWR | os.O_CREAT, 0o666)
             self._take_lock(holder)
-            self.is_new = not layout.marker.exists()
-            if self.is_new:
+            self._undoable = not layout.marker.exists()
+            if self._undoable:
                 write_whole(layout.marker, [msgspec.json.encode(_Marker(FORMAT)) + b"\n"])
             for folder in layout.folders:
                 folder.mkdir(exist_ok=True)
         except OSError as error:
             raise Refusal(f"Cannot use {path} as a run folder: {error.strerror}.") from error
 
+    def keep(self) -> None:
+        self._undoable = False
+
     def undo(self) -> None:
-        """Takes back a folder in which nothing has run."""
-        if self.is_new:
+        """Takes back a folder that this claim made, unless something has begun to run in it."""
+        if self._undoable:
             layout = self.layout
             remove([*layout.folders, layout.reserve, layout.stop_request, layout.marker, layout.lock])
             with contextlib.suppress(OSError):

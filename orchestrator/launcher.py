@@ -60,7 +60,7 @@ class Launcher:
         self._before = Follower(self._layout.journal).state
         intent = planning.intend(command, self._before)
         self._plan, self._config = planning.make_plan(intent, self._before, self._layout.data), intent.config
-        self._admitted = False
+        self._claim, self._admitted = claim, False
         self._stop_reason: str | None = None
         self._stop, self._impatient = asyncio.Event(), asyncio.Event()
 
@@ -134,8 +134,7 @@ class Launcher:
             *planning.consequences(plan, before, self._command.rewind_to),
         )
         self._admitted = True
-        with contextlib.suppress(OSError):
-            metrics_file.rebuild(layout)
+        self._claim.keep()
         env = {name: os.environ[name] for name in config.forward_env if name in os.environ}
         context = Context(
             root=str(layout.root),
@@ -207,6 +206,6 @@ class Launcher:
         preempted = self._stop_reason and not ending.finished
         news = [self._preemption(f"it received {self._stop_reason}", state, "stop")] if preempted else []
         folder.remove(folder.garbage(layout, folder.listing(layout), state))
-        outcome = "finished" if ending.finished else "failed" if ending.fault else "stopped"
-        self._overseer.record(*news, events.Ended(outcome, ending.fault))  # type: ignore[arg-type]
+        ended = events.Ended("finished" if ending.finished else "failed" if ending.fault else "stopped", ending.fault)
+        self._overseer.record(*news, ended)
         metrics_file.write_last(layout, state)

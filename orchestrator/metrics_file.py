@@ -1,8 +1,10 @@
 """metrics.jsonl, a view of the journal. Each row has its own offset, so writing one twice changes nothing."""
 
+import contextlib
 import json
 import os
 
+from health.faults import Refusal
 from orchestrator import events
 from orchestrator.journal import history
 from orchestrator.state import State
@@ -15,17 +17,16 @@ def row(metrics: dict[str, float]) -> bytes:
 
 
 def write_last(layout: Layout, state: State) -> None:
-    """Adds the last step's row, or mends the file if that is not all that it lacks."""
+    """Adds the last step's row, or mends the file if that is not all that it lacks. A failure never ends a run."""
     last = row(state.last_metrics) if state.last_metrics else b""
-    descriptor = os.open(layout.metrics, os.O_WRONLY | os.O_CREAT, 0o666)
-    try:
-        start = state.metrics_end - len(last)
-        if start <= os.fstat(descriptor).st_size <= state.metrics_end:
-            os.pwrite(descriptor, last, start)
+    start = state.metrics_end - len(last)
+    with contextlib.suppress(OSError, Refusal):
+        layout.metrics.touch()
+        if not start <= layout.metrics.stat().st_size <= state.metrics_end:
+            rebuild(layout)
             return
-    finally:
-        os.close(descriptor)
-    rebuild(layout)
+        with layout.metrics.open("r+b") as file:
+            os.pwrite(file.fileno(), last, start)
 
 
 def rebuild(layout: Layout) -> None:

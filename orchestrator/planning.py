@@ -122,7 +122,7 @@ def consequences(plan: Plan, state: State, rewind_to: int | None) -> list[Event]
     if not _has_work(state):
         same = state.plan and (state.plan.model, state.plan.data_digest) == (plan.model, plan.data_digest)
         meant = any(key.startswith(_FIXED + _FIXED_IN_A_LINEAGE + _LAYOUT) for key in changed)
-        return [events.Rewound(0)] if state.pretrained and (meant or not same) else []
+        return [events.Rewound(0)] if state.pretrained and (meant or not same or rewind_to == 0) else []
     result: list[Event] = [] if rewind_to is None else [events.Rewound(rewind_to)]
     if rewind_to != 0 and (layout := [key for key in changed if key in _LAYOUT]):
         result.append(events.Diverged(f"{', '.join(layout)} changed"))

@@ -1,7 +1,6 @@
 """The steps of the RL loop, for one attempt: from one fault to the next."""
 
 import asyncio
-import contextlib
 import statistics
 import time
 from collections.abc import Sequence
@@ -47,6 +46,7 @@ class Run:
 
     def begin(self) -> list[asyncio.Task[Any]]:
         """Starts bringing every part into order. Each step waits only for the parts that it uses."""
+        metrics_file.write_last(self._layout, self.state)
         self._restored = self._tasks.create_task(self._restore())
         self._rollouts_up = self._tasks.create_task(self._start_all(self._rollouts))
         self._engines_up = self._tasks.create_task(self._start_engines())
@@ -113,15 +113,11 @@ class Run:
             exact=state.exact,
         )
         self._journal.append(events.Committed(step, metrics))
-        self.write_metrics()
+        metrics_file.write_last(self._layout, self.state)
         for notice in self._trends.stragglers(
             [rank.processes[-1] for rank in self._fleet.of("trainer_actor")], outcomes
         ):
             self._fleet.report(notice)
-
-    def write_metrics(self) -> None:
-        with contextlib.suppress(OSError):  # A logger never ends a run, and the next write mends the file.
-            metrics_file.write_last(self._layout, self.state)
 
     async def save_if_due(self) -> None:
         state, config = self.state, self.config.checkpoint

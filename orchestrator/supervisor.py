@@ -104,7 +104,6 @@ class Supervisor:
         try:
             async with asyncio.TaskGroup() as tasks:
                 self._run = run = Run(self._config, self._context, self._journal, self._fleet, self._trends, tasks)
-                run.write_metrics()
                 background = run.begin()
                 await loop.train(run)
                 for task in background:

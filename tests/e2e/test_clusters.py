@@ -32,6 +32,7 @@ def test_joins_a_cluster_and_leaves_it_clean(job, undisturbed, cluster):
     assert cluster.holds_nothing()
 
 
+@pytest.mark.slow
 def test_a_failed_start_leaves_nothing_that_breaks_the_next(job, undisturbed, cluster):
     job.script(
         "on_start",

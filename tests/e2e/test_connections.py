@@ -6,6 +6,7 @@ import socket
 import time
 
 import psutil
+import pytest
 
 from health.limits import raise_descriptor_limit
 from orchestrator.injector import cut_connections
@@ -79,6 +80,7 @@ def test_connect_timeout_from_a_full_accept_queue(job, undisturbed):
     assert "ConnectTimeout" in job.state.incidents[0].fault.cause
 
 
+@pytest.mark.slow
 def test_cut_streams_are_tried_again_and_then_cost_the_engine_its_place(job, undisturbed):
     job.hold(1).launch()
     job.reach(1)
@@ -91,6 +93,7 @@ def test_cut_streams_are_tried_again_and_then_cost_the_engine_its_place(job, und
     assert job.incidents[1:] == [("engine", "engine", "restart worker")]
 
 
+@pytest.mark.slow
 def test_an_engine_that_answers_503_is_passed_over_and_restarted(job, undisturbed):
     job.hold(1).launch("engine.count=2", *QUICK)
     job.reach(1)
@@ -111,6 +114,7 @@ def test_an_engine_that_answers_503_is_passed_over_and_restarted(job, undisturbe
     assert "fails a direct probe: HTTP 503" in job.state.incidents[0].fault.cause
 
 
+@pytest.mark.slow
 def test_every_engine_down_at_once(job, undisturbed):
     job.hold(1).launch("engine.count=2", PATIENT)
     job.reach(1)
@@ -131,6 +135,7 @@ def test_a_cut_between_ranks_forms_the_group_again(job, undisturbed):
     assert job.incidents == [("trainer", "connection", "retry")]
 
 
+@pytest.mark.slow
 def test_without_determinism_a_broken_generation_goes_on_from_its_last_token(job):
     job.script(
         "on_fork",

@@ -73,6 +73,7 @@ def test_recorded_samples_are_not_generated_or_scored_again(job, undisturbed):
     assert job.calls == dict.fromkeys(range(ROLLOUTS * SAMPLES), 1)
 
 
+@pytest.mark.slow
 def test_the_incident_names_the_signal_and_quotes_stderr(job, undisturbed):
     job.hold(1).launch()
     strikes = [("segv", "trainer", "SIGSEGV"), ("abort", "engine", "SIGABRT"), ("segv", "rollout", "SIGSEGV")]
@@ -110,6 +111,7 @@ def test_several_at_once_and_more_during_the_recovery(job, undisturbed):
     job.finish_as(undisturbed())
 
 
+@pytest.mark.slow
 def test_death_during_start_up(job, undisturbed):
     job.script(
         "on_fork",
@@ -140,6 +142,7 @@ def test_the_embedded_ray_is_started_again(job, undisturbed, role):
     assert job.incidents == [(role, "crash", "restart everything")]
 
 
+@pytest.mark.slow
 def test_a_dead_workers_tree_goes_with_it(job, undisturbed):
     job.hold(1).launch()
     job.reach(1)
@@ -158,6 +161,7 @@ def test_a_dead_workers_tree_goes_with_it(job, undisturbed):
     job.finish_as(undisturbed())
 
 
+@pytest.mark.slow
 def test_a_worker_that_keeps_dying_stops_the_run(job, undisturbed):
     job.script(
         "on_fork",

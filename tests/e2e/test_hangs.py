@@ -36,6 +36,7 @@ def test_a_frozen_process_is_replaced(job, undisturbed, roles):
     assert [role for role, _, _ in job.incidents] == roles
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_blamed_and_not_the_one_that_waits(job, undisturbed):
     job.hold(2).launch("trainer.world_size=2")
     job.reach(2)
@@ -53,13 +54,14 @@ def test_a_frozen_rank_is_blamed_and_not_the_one_that_waits(job, undisturbed):
     [
         ("trainer", "workers.trainers.torch_rank", "TorchRank", "backward"),
         ("engine", "workers.engines.embedded.decoders", "TiledDecoder", "decode"),
-        pytest.param("engine", "workers.engines.embedded.scheduler", "Scheduler", "_load", marks=pytest.mark.slow),
-        pytest.param("engine", "aiohttp.web", "Request", "read", marks=pytest.mark.slow),
-        pytest.param("trainer_actor", "workers.trainers.snapshot", "Slot", "save", marks=pytest.mark.slow),
-        pytest.param("rollout", "workers.data", "Prompts", "__getitem__", marks=pytest.mark.slow),
-        pytest.param("supervisor", "orchestrator.trends", "Trends", "leakers", marks=pytest.mark.slow),
+        ("engine", "workers.engines.embedded.scheduler", "Scheduler", "_load"),
+        ("engine", "aiohttp.web", "Request", "read"),
+        ("trainer_actor", "workers.trainers.snapshot", "Slot", "save"),
+        ("rollout", "workers.data", "Prompts", "__getitem__"),
+        ("supervisor", "orchestrator.trends", "Trends", "leakers"),
     ],
 )
+@pytest.mark.slow
 def test_a_live_but_stuck_process_is_found_by_its_lack_of_progress(job, undisturbed, role, module, owner, method):
     job.hold(1).launch(*QUICK)
     job.reach(1)

@@ -7,6 +7,7 @@ import resource
 
 import httpx
 import psutil
+import pytest
 import torch
 import transformers
 from prometheus_client.parser import text_string_to_metric_families
@@ -96,6 +97,7 @@ def test_a_live_run_shows_itself_and_keeps_to_itself(job, undisturbed):
     assert job.incidents == []
 
 
+@pytest.mark.slow
 def test_a_closed_output_does_not_end_the_run(job, undisturbed):
     reader, writer = os.pipe()
     os.close(reader)

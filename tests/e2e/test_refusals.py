@@ -84,6 +84,7 @@ def test_a_module_that_an_engine_imports_late_stops_the_run_once(job, undisturbe
 
 
 @pytest.mark.parametrize("failure", ["ValueError('no good')", "SystemExit('no good')"])
+@pytest.mark.slow
 def test_an_actor_that_fails_in_its_constructor(job, failure):
     job.script(
         "on_start",
@@ -100,6 +101,7 @@ def test_an_actor_that_fails_in_its_constructor(job, failure):
     assert "no good" in job.output
 
 
+@pytest.mark.slow
 def test_a_port_lost_to_a_race_is_tried_again(job, undisturbed):
     job.script(
         "on_fork",

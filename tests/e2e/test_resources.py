@@ -29,6 +29,7 @@ def in_trainers(job, harm):
     return job.script("on_fork", IN_TRAINERS.format(harm=harm))
 
 
+@pytest.mark.slow
 def test_one_oom_is_tried_again_unchanged(job, undisturbed):
     job.hold(2).launch("trainer.world_size=2")
     job.reach(2)
@@ -51,6 +52,7 @@ def test_an_oom_that_returns_halves_the_micro_batches_and_a_replay_does_the_same
     torch.testing.assert_close(job.tensors(), undisturbed().tensors(), atol=2e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_an_engine_out_of_memory_runs_fewer_requests_and_stays_exact(job, undisturbed):
     job.script(
         "on_fork",
@@ -68,6 +70,7 @@ def test_an_engine_out_of_memory_runs_fewer_requests_and_stays_exact(job, undist
     assert job.incidents == [("engine", "memory", "restart worker"), *[("engine", "memory", "shrink memory")] * 2]
 
 
+@pytest.mark.slow
 def test_rays_memory_monitor_is_named(job):
     job.env |= {"RAY_memory_usage_threshold": "0.0001", "RAY_memory_monitor_refresh_ms": "2000"}
     job.hold(1).launch()
@@ -77,6 +80,7 @@ def test_rays_memory_monitor_is_named(job):
     job.finish(75)
 
 
+@pytest.mark.slow
 def test_a_worker_that_leaks_is_recycled_between_rollouts(job, undisturbed):
     in_trainers(
         job, "now.setdefault(rollout, None) or now.update({rollout: [b'x' * 2**27, __import__('time').sleep(2)]})"
@@ -86,12 +90,14 @@ def test_a_worker_that_leaks_is_recycled_between_rollouts(job, undisturbed):
     assert "it leaks" in job.state.incidents[0].fault.cause
 
 
+@pytest.mark.slow
 def test_a_passing_nan_is_tried_again(job, undisturbed):
     in_trainers(job, "result = result * (float('nan') if rollout == 3 and once('nan') else 1)")
     job.launch("trainer.world_size=2").finish_as(undisturbed("trainer.world_size=2"))
     assert job.incidents == [("trainer", "numerical", "retry")]
 
 
+@pytest.mark.slow
 def test_a_batch_that_gives_nan_is_skipped_until_that_repeats(job):
     in_trainers(job, "result = result * (float('nan') if rollout in (1, 3, 4) else 1)")
     job.launch().finish(3)
@@ -118,6 +124,7 @@ def test_tainted_state_is_rolled_back(job, undisturbed, file):
     assert job.incidents == [("trainer", "numerical", "roll back")]
 
 
+@pytest.mark.slow
 def test_a_straggler_is_named(job, undisturbed):
     in_trainers(job, "__import__('time').sleep(0.8 * os.readlink('/proc/self/fd/2').endswith('trainer-1.log'))")
     job.launch("trainer.world_size=2").finish_as(undisturbed("trainer.world_size=2"))
@@ -125,6 +132,7 @@ def test_a_straggler_is_named(job, undisturbed):
     assert (incident.fault.index, incident.action, incident.fault.cause[:11]) == (1, "report", "a straggler")
 
 
+@pytest.mark.slow
 def test_a_logger_that_fails_does_not_end_the_run(job, undisturbed):
     job.hold(2).launch()
     job.reach(2)

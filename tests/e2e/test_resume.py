@@ -40,6 +40,7 @@ def test_sigkill_of_everything_then_resume(job, undisturbed):
     assert job.calls == dict.fromkeys(range(ROLLOUTS * SAMPLES), 1)
 
 
+@pytest.mark.slow
 def test_each_way_of_stopping_exits_75_and_loses_nothing(job, undisturbed):
     ways = [
         lambda: job.target.launcher.send_signal(signal.SIGUSR1),
@@ -60,6 +61,7 @@ def test_each_way_of_stopping_exits_75_and_loses_nothing(job, undisturbed):
     assert [kind for _, kind, _ in job.incidents] == ["preemption"] * 3
 
 
+@pytest.mark.slow
 def test_a_save_that_will_not_fit_the_grace_period_is_left_out(job, undisturbed):
     job.hold(2).launch("health.grace_period=6", "health.frozen_timeout=600", "health.stall_timeout=600")
     job.reach(2)
@@ -71,6 +73,7 @@ def test_a_save_that_will_not_fit_the_grace_period_is_left_out(job, undisturbed)
 
 
 @pytest.mark.parametrize("instant", ["workers.trainers.snapshot:sync_folder", "orchestrator.folder:remove"])
+@pytest.mark.slow
 def test_killed_in_the_middle_of_a_save_or_a_prune(job, undisturbed, instant):
     job.hold(4).launch("checkpoint.keep=1", "health.frozen_timeout=600")
     job.reach(4)
@@ -105,6 +108,7 @@ def test_damaged_checkpoints_and_batches_are_fallen_back_from(finished, undistur
     assert [event.steps for event in job.events(events.Rewound)] == [ROLLOUTS - 1]
 
 
+@pytest.mark.slow
 def test_with_no_whole_checkpoint_it_never_starts_over_silently(finished, undisturbed):
     job = finished
     for folder in job.layout.checkpoints.iterdir():
@@ -115,6 +119,7 @@ def test_with_no_whole_checkpoint_it_never_starts_over_silently(finished, undist
     job.resume("--from", "0", f"rollout.num_rollout={ROLLOUTS}").finish_as(undisturbed())
 
 
+@pytest.mark.slow
 def test_going_back_starts_a_new_lineage(finished, undisturbed):
     job = finished
     job.resume("--from", "7").finish_as(undisturbed())
@@ -124,6 +129,7 @@ def test_going_back_starts_a_new_lineage(finished, undisturbed):
     assert job.differs_from(undisturbed())
 
 
+@pytest.mark.slow
 def test_a_new_layout_is_accepted_and_is_not_exact(finished):
     job = finished
     shutil.rmtree(job.layout.checkpoints / job.state.checkpoints[-1].name)  # So that it replays on the new layout.
@@ -160,6 +166,21 @@ def test_a_change_of_meaning_is_refused_by_name(finished, change, named):
     finished.resume(*change).finish(2)
     assert named in finished.output
     assert {path: path.read_bytes() for path in finished.layout.root.rglob("*.*") if path.is_file()} == before
+
+
+@pytest.mark.slow
+def test_damage_to_a_live_journal_stops_the_run_and_deletes_nothing(job):
+    job.hold(4).launch()
+    job.reach(4)
+    newest = max(job.layout.journal.iterdir())
+    with newest.open("r+b") as file:
+        file.seek(newest.read_bytes().index(b"Committed"))
+        file.write(b"c")
+    job.target.launcher.terminate()
+    assert job.target.launcher.wait() == 2
+    assert "is damaged at byte" in job.output
+    assert len(job.rows) == 4
+    assert list(job.layout.checkpoints.iterdir())
 
 
 def test_a_later_format_is_refused(finished):

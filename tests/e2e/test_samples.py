@@ -3,6 +3,8 @@
 import json
 import socket
 
+import pytest
+
 from tests.support.runs import SAMPLES
 from workers.store import read_groups
 
@@ -71,6 +73,7 @@ def test_a_broken_reward_stops_the_run_and_a_mended_one_resumes_it(job, undistur
     job.script("twist", "").resume().finish_as(undisturbed())
 
 
+@pytest.mark.slow
 def test_a_judge_that_is_down_for_a_while_is_waited_for(job, undisturbed):
     with socket.socket() as judge:
         judge.bind(("127.0.0.1", 0))
@@ -82,6 +85,7 @@ def test_a_judge_that_is_down_for_a_while_is_waited_for(job, undisturbed):
     assert job.incidents == [("reward", "sample", "retry")]
 
 
+@pytest.mark.slow
 def test_killed_reward_processes_spend_no_budget(job, undisturbed):
     job.script(
         "twist",
