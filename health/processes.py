@@ -166,6 +166,11 @@ def settle_in(log: Path) -> int:
     return offset
 
 
+def path_of(descriptor: int) -> str:
+    """A name by which the user's other processes on this machine can open what the caller has open."""
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
 def helper_command(module: str, *args: object, python: str | None = None) -> list[str]:
     """The command that runs `module.main(*args)` in a new interpreter, with the working folder off its path."""
     return [

@@ -7,6 +7,7 @@ import ray
 import tenacity
 from msgspec import Struct, structs
 from ray.exceptions import ActorUnavailableError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from health import processes
 from health.diagnosis import log_tail, of_exception, of_exit
@@ -34,10 +35,17 @@ def settle(role: str, index: int, log: str) -> Birth:
     return Birth(processes.identify(role, index), node_id, address, log, offset)
 
 
-def create(name: str, resources: dict[str, float], *, on: str | None = None, avoiding: list[str] | None = None) -> Any:
+def create(
+    name: str,
+    resources: dict[str, float],
+    *,
+    on: str | None = None,
+    near: str | None = None,
+    avoiding: list[str] | None = None,
+) -> Any:
     """Detached and named, so that it outlives its maker and a successor can find it. Ray never restarts it."""
     custom = dict(resources)
-    selector = on or (avoiding and f"!in({','.join(avoiding)})")
+    selector = on or (not near and avoiding and f"!in({','.join(avoiding)})")
     options: dict[str, Any] = {
         "name": name,
         "lifetime": "detached",
@@ -47,7 +55,7 @@ def create(name: str, resources: dict[str, float], *, on: str | None = None, avo
         "resources": custom,
         "max_restarts": 0,
         "max_task_retries": 0,
-        "scheduling_strategy": "SPREAD",
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(near, soft=True) if near else "SPREAD",
         "label_selector": {_NODE_ID: selector} if selector else None,
         "enable_task_events": False,
     }

@@ -54,6 +54,7 @@ class Fleet:
         self._context, self._journal, self._demands, self._tasks = context, journal, demands, tasks
         self._roles = roles | {"agent": Role("workers.agent:Agent", ())}
         self._attending: dict[str, asyncio.Task[None]] = {}
+        self._last_node: dict[tuple[str, int], str] = {}
         self._waiting_since: dict[tuple[str, int], float] = {}
 
     def adopt(self) -> None:
@@ -83,10 +84,18 @@ class Fleet:
                 avoiding = [node.id for node in actors.nodes() if node.name in avoided] if avoided else []
                 name = Worker.make_name(self._context.launch, role, index)
                 self._waiting_since.setdefault((role, index), time.monotonic())
-                self._attend(Worker(self, name, actors.create(name, demand.resources, avoiding=avoiding), []))
+                # Back where it was, if that node is well: its spare is warm, and its agent has the snapshots.
+                home = self._agent_on(self._last_node.pop((role, index), None))
+                near = home.pinned_to if home and home.pulse and home.silent < 4 and not home.cut else None
+                self._attend(
+                    Worker(self, name, actors.create(name, demand.resources, near=near, avoiding=avoiding), [])
+                )
 
     def of(self, role: str) -> list[Worker]:
         return sorted((w for w in self.workers.values() if w.role == role), key=lambda worker: worker.index)
+
+    def agent_of(self, worker: Worker) -> Worker | None:
+        return self._agent_on(worker.birth.node_id) if worker.birth else None
 
     def owner(self, process: Process) -> Worker | None:
         return next((w for w in self.workers.values() if process == w.identity or process in w.processes), None)
@@ -170,12 +179,17 @@ class Fleet:
 
     def _forget(self, worker: Worker) -> None:
         del self.workers[worker.name]
+        if worker.birth:
+            self._last_node[worker.role, worker.index] = worker.birth.node_id
         if attending := self._attending.pop(worker.name, None):
             attending.cancel()
 
+    def _agent_on(self, node_id: str | None) -> Worker | None:
+        return next((agent for agent in self.of("agent") if agent.pinned_to == node_id), None)
+
     def _hire_agent(self, node_id: str) -> None:
-        agents = self.of("agent")
-        if all(agent.pinned_to != node_id for agent in agents):
+        if self._agent_on(node_id) is None:
+            agents = self.of("agent")
             index = next(i for i in itertools.count() if all(agent.index != i for agent in agents))
             name = Worker.make_name(self._context.launch, "agent", index, node_id)
             self._attend(Worker(self, name, actors.create(name, {}, on=node_id), []))

@@ -35,7 +35,8 @@ class Run:
         self._context, self._journal, self._fleet, self._trends, self._tasks = context, journal, fleet, trends, tasks
         self._layout = context.layout
         self._rollouts, self._engines = fleet.of("rollout"), fleet.of("engine_actor")
-        self._trainers = Trainers(fleet.of("trainer_actor"), self._layout, lambda: journal.state, journal.append)
+        self._ranks = fleet.of("trainer_actor")
+        self._trainers = Trainers(self._ranks, self._layout, lambda: journal.state, journal.append)
         self._synced = asyncio.Event()
         self._saving: asyncio.Task[None] | None = None
         self._saving_steps = journal.state.saved_steps
@@ -114,9 +115,7 @@ class Run:
         )
         self._journal.append(events.Committed(step, metrics))
         metrics_file.write_last(self._layout, self.state)
-        for notice in self._trends.stragglers(
-            [rank.processes[-1] for rank in self._fleet.of("trainer_actor")], outcomes
-        ):
+        for notice in self._trends.stragglers([rank.processes[-1] for rank in self._ranks], outcomes):
             self._fleet.report(notice)
 
     async def save_if_due(self) -> None:
@@ -153,9 +152,19 @@ class Run:
             self._journal.append(events.Entered(phase), durable=False)
 
     async def _restore(self) -> None:
-        await asyncio.gather(*(rank.hosted.wait() for rank in self._fleet.of("trainer_actor")))
+        await asyncio.gather(*(self._inherit(rank) for rank in self._ranks))
         await self._trainers.restore()
         await self.save_if_due()
+
+    async def _inherit(self, rank: Worker) -> None:
+        await rank.hosted.wait()
+        agent = self._fleet.agent_of(rank)
+        if len(rank.processes) == 1 and agent and agent.hosted.is_set():
+            await rank.call("inherit", await agent.call("kept", rank.index))
+
+    async def _entrust(self, agent: Worker) -> None:
+        own = [rank for rank in self._ranks if self._fleet.agent_of(rank) is agent]
+        await agent.call("keep", {rank.index: await rank.call("snapshot_paths") for rank in own})
 
     async def _start_all(self, workers: Sequence[Worker]) -> None:
         await asyncio.gather(*(worker.call("start") for worker in workers))
@@ -168,6 +177,7 @@ class Run:
     async def _heal(self, generating: bool) -> None:
         await self._start_all(self._fleet.of("agent"))
         await asyncio.wait([self._restored, self._rollouts_up, self._engines_up])
+        await asyncio.gather(*map(self._entrust, self._fleet.of("agent")))
         if generating:
             await self._synced.wait()
         if any(incident.recovered_at is None for incident in self.state.incidents) and not self._fleet.troubles:

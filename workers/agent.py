@@ -1,7 +1,9 @@
-"""The node agent: keeps a spare on its node, and is the eye that sees the node's other processes freeze."""
+"""The node agent: keeps a spare and the trainers' snapshots on its node, and sees the node's processes freeze."""
 
 import asyncio
+import contextlib
 import subprocess
+from typing import BinaryIO
 
 from health import processes
 from health.diagnosis import log_tail, of_exit
@@ -19,6 +21,7 @@ class Agent(Shell):
         self._spare: Process | None = None
         self._keeping: asyncio.Task[None] | None = None
         self._starting = asyncio.Lock()
+        self._snapshots: dict[int, list[BinaryIO]] = {}
         self._first_start = asyncio.create_task(self._run("start", ()))
 
     def roster(self) -> list[Process]:
@@ -31,6 +34,20 @@ class Agent(Shell):
                 offset = log.stat().st_size if log.exists() else 0
                 own = await self._find_or_start()
                 self._keeping = asyncio.create_task(self._mourn(own, offset))
+
+    async def keep(self, snapshots: dict[int, list[str]]) -> None:
+        """Holds these ranks' snapshots open, so that they outlive their actors, and lets go of all others."""
+        for rank in self._snapshots.keys() | snapshots.keys():
+            # If the rank's actor has died since it was asked, what is held already is what its successor needs.
+            with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as files:
+                fresh = [files.enter_context(open(path, "rb")) for path in snapshots.get(rank, [])]
+                files.pop_all()
+                stale, self._snapshots[rank] = self._snapshots.get(rank, []), list(fresh)
+                for file in stale:
+                    file.close()
+
+    async def kept(self, rank: int) -> list[str]:
+        return [processes.path_of(file.fileno()) for file in self._snapshots.get(rank, [])]
 
     async def end(self, doomed: list[Process], reason: Fault) -> None:
         if self._keeping and self._spare in doomed:

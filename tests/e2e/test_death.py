@@ -38,8 +38,18 @@ def test_only_the_killed_part_is_replaced(job, undisturbed, roles):
         assert replaced(before, job.pids()) == FAMILIES.get(role, {role}) - {"reward"}
     job.finish_as(undisturbed())
     assert [role for role, _, _ in job.incidents] == roles
-    # Only the loss of the actor that holds the snapshots costs a replay.
-    assert [replay.steps for replay in job.events(events.Replaying)] == [2] * ("trainer_actor" in roles)
+    assert job.events(events.Replaying) == []
+
+
+@pytest.mark.parametrize(("ranks", "replayed"), [(1, [2, 1]), (2, [])])
+def test_lost_snapshots_come_back_from_a_replica_or_by_replay(job, undisturbed, ranks, replayed):
+    size = ["trainer.world_size=2"] * (ranks - 1)
+    job.hold(2).launch(*size)
+    for rollout_id, rank in ((2, 0), (4, ranks - 1)):  # Before the first checkpoint, and after it.
+        job.reach(rollout_id)
+        job.recovery(job.lose_snapshots(rank))
+    job.finish_as(undisturbed(*size))
+    assert [replay.steps for replay in job.events(events.Replaying)] == replayed
 
 
 @pytest.mark.parametrize(
@@ -85,7 +95,7 @@ def test_the_incident_names_the_signal_and_quotes_stderr(job, undisturbed):
     job.finish_as(undisturbed())
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_surviving_ranks_keep_their_processes(job, undisturbed, ranks):
     job.hold(1).launch(PATIENT, size := f"trainer.world_size={ranks}")
     victims = [("trainer", 1), ("trainer", 0), ("trainer_actor", 0), ("trainer_actor", ranks - 1)]
@@ -98,7 +108,7 @@ def test_surviving_ranks_keep_their_processes(job, undisturbed, ranks):
         assert {key for key, pid in job.pids().items() if before[key] != pid} == {("trainer", index), (role, index)}
     job.finish_as(undisturbed(size))
     assert len(job.incidents) == len(victims), "a victim of another's death was blamed"
-    assert job.events(events.Replaying) == [], "the state should have come from a replica"
+    assert job.events(events.Replaying) == []
 
 
 def test_several_at_once_and_more_during_the_recovery(job, undisturbed):

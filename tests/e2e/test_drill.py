@@ -10,13 +10,13 @@ SLOWER = "import time; time.sleep(0.05)"  # So that a phase lasts long enough to
 
 
 def test_drill_reports_each_fault(job):
-    faults = ["kill:rollout@1:generate", "cut:rollout@3", "kill:trainer_actor@5"]
+    faults = ["kill:rollout@1:generate", "cut:rollout@2", "kill:ray_head@4"]
     job.script("twist", SLOWER)
     done = job.command("drill", job.config, "--json", *(f"--fault={fault}" for fault in faults))
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
     assert report["weights_match"]
-    assert [fault["action"] for fault in report["faults"]] == ["restart worker", "retry", "restart worker"]
+    assert [fault["action"] for fault in report["faults"]] == ["restart worker", "retry", "restart everything"]
     for fault in report["faults"]:
         assert fault["fired"] and fault["weights_match"]
         assert fault["detect_seconds"] > 0 and fault["recover_seconds"] > 0 and fault["redone_seconds"] >= 0

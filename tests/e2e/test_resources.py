@@ -45,7 +45,7 @@ def test_an_oom_that_returns_halves_the_micro_batches_and_a_replay_does_the_same
     job.hold(5).launch()
     job.reach(5)
     assert job.incidents == [("trainer", "memory", "restart worker"), ("trainer", "memory", "shrink memory")]
-    job.recovery(job.strike("kill", "trainer_actor"))
+    job.recovery(job.lose_snapshots())
     job.release().finish()
     assert [event.step.lesson.max_tokens for event in job.events(events.Committed)] == [100] * 3 + [50] * 5
     assert (len(job.events(events.Replaying)), job.events(events.Replayed), job.view.exact) == (1, [], False)

@@ -149,6 +149,12 @@ class Job:
         self.wait_for(lambda view: self.target.hit(Strike(how, role, index), view))
         return self.target.hits[-1]
 
+    def lose_snapshots(self, rank=0):
+        """Kills both processes that hold them, before a new agent can take them over."""
+        with paused(self.process("trainer_actor", rank)):
+            self.strike("kill", "agent")
+            return self.strike("kill", "trainer_actor", rank)
+
     def recovery(self, hit):
         """The incident that answers a hit, once it is over."""
 

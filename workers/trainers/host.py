@@ -18,7 +18,7 @@ from workers.samples import WeightVersion
 from workers.shell import Shell
 from workers.trainers.config import TrainerConfig
 from workers.trainers.messages import Checkpoint, Holding, Lesson, Outcome
-from workers.trainers.snapshot import Slot
+from workers.trainers.snapshot import FILES, Slot
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,6 +68,18 @@ class TrainerHost(Shell):
                 return "starting" if self._fresh and child.activity != "waiting" else _busy(child.activity), process
         return "starting" if self._starting.locked() else super().activity()[0], self.identity
 
+    async def inherit(self, paths: list[str]) -> None:
+        """Takes over the snapshots of the actor before it, which the node's agent has kept open."""
+        async with self._starting:
+            if not self._slots:
+                with contextlib.suppress(FileNotFoundError):  # The agent has died too.
+                    starts = range(0, len(paths), len(FILES))
+                    self._slots = [Slot(n, self._advance, paths[at : at + len(FILES)]) for n, at in enumerate(starts)]
+                await self._drop_harmed()
+
+    async def snapshot_paths(self) -> list[str]:
+        return [path for slot in self._slots for path in slot.paths]
+
     async def start(self, neighbours: int) -> Holding:
         """`neighbours` is the number of ranks on this machine."""
         async with self._starting:
@@ -107,11 +119,12 @@ class TrainerHost(Shell):
         async with self._working, self._filling(self._slots[0]) as slot:
             if checkpoint:
                 await asyncio.to_thread(slot.load, self.context.layout.checkpoints, checkpoint)
-                slot.version = checkpoint.weights
+                version = checkpoint.weights
             else:
                 await self._call("load_pretrained", slot.number)
-                slot.version = WeightVersion(0, await asyncio.to_thread(slot.digest))
-            return slot.version
+                version = WeightVersion(0, await asyncio.to_thread(slot.digest))
+            slot.version = version
+            return version
 
     @_setbacks
     async def share(self, version: WeightVersion, root: int) -> None:
@@ -143,17 +156,15 @@ class TrainerHost(Shell):
                     if error.fault.kind == "numerical":  # A finite gradient does not do that to sound state.
                         source.version = None
                     raise
-                slot.version = WeightVersion(version.steps + 1, await asyncio.to_thread(slot.digest))
-            self._last = version, lesson, (outcome := Outcome(slot.version, metrics, tokens, seconds))
+                slot.version = after = WeightVersion(version.steps + 1, await asyncio.to_thread(slot.digest))
+            self._last = version, lesson, (outcome := Outcome(after, metrics, tokens, seconds))
             self._fresh &= not tokens
             return outcome
 
     async def verify(self, version: WeightVersion) -> bool:
         """Whether it holds these weights unharmed. Any harmed snapshot is forgotten."""
         async with self._working:
-            for slot in self._slots:
-                if (held := slot.version) and await asyncio.to_thread(slot.digest) != held.digest:
-                    slot.version = self._last = None
+            await self._drop_harmed()
             return any(slot.version == version for slot in self._slots)
 
     async def forget(self) -> None:
@@ -185,6 +196,11 @@ class TrainerHost(Shell):
                 if slot.version == version:
                     return await asyncio.to_thread(slot.save, self.context.layout.checkpoints / name, version)
         return None
+
+    async def _drop_harmed(self) -> None:
+        for slot in self._slots:
+            if (held := slot.version) and await asyncio.to_thread(slot.digest) != held.digest:
+                slot.version = self._last = None
 
     def _holding(self, version: WeightVersion) -> Slot:
         for slot in self._slots:

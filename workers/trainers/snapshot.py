@@ -8,34 +8,52 @@ import functools
 import mmap
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import msgspec
+
 from health.faults import Fault, FaultError
-from workers.records import Bytes, checksum, sync_folder, write_whole
+from health.processes import path_of
+from workers.records import Bytes, checksum, from_lines, sync_folder, to_line, write_whole
 from workers.samples import WeightVersion
 from workers.trainers.messages import Checkpoint
 
 MODEL_FILE, OPTIMIZER_FILE = "model.safetensors", "optimizer.safetensors"
+FILES = (MODEL_FILE, OPTIMIZER_FILE, "label")
 _CHUNK = 2**24
+_LABEL_BYTES = 256
 
 
 class Slot:
-    def __init__(self, number: int, on_progress: Callable[[], None]) -> None:
-        self.number = number
-        self.descriptors = {
-            name: os.memfd_create(f"slime-run-{number}-{name}") for name in (MODEL_FILE, OPTIMIZER_FILE)
-        }
-        self.version: WeightVersion | None = None
-        """None while it is being written, and after a write that did not finish."""
-        self.stamp = 0
-        self.lock = asyncio.Lock()
+    def __init__(self, number: int, on_progress: Callable[[], None], inherited: Sequence[str] = ()) -> None:
+        """`inherited` are the `paths` of a slot whose actor has died."""
+        files = [os.open(path, os.O_RDWR) for path in inherited]
+        files = files or [os.memfd_create(f"slime-run-{number}-{name}") for name in FILES]
+        self.number, self.lock = number, asyncio.Lock()
+        self.stamp = -1 - number
+        """No two contents, of any of a rank's slots, have the same."""
+        self.descriptors, self._label = {MODEL_FILE: files[0], OPTIMIZER_FILE: files[1]}, files[2]
         self._on_progress = on_progress
 
     @property
+    def version(self) -> WeightVersion | None:
+        """None while it is being written, and after a write that did not finish."""
+        label, _ = next(from_lines(os.pread(self._label, _LABEL_BYTES, 0)), (None, 0))
+        return msgspec.json.decode(label or b"null", type=WeightVersion | None)
+
+    @version.setter
+    def version(self, version: WeightVersion | None) -> None:
+        os.pwrite(self._label, to_line(version), 0)
+
+    @property
+    def paths(self) -> list[str]:
+        """Where other processes of this machine can open `FILES`."""
+        return [path_of(descriptor) for descriptor in (*self.descriptors.values(), self._label)]
+
+    @property
     def model_path(self) -> str:
-        """Where other processes of this machine can read the weights."""
-        return f"/proc/{os.getpid()}/fd/{self.descriptors[MODEL_FILE]}"
+        return self.paths[0]
 
     def digest(self) -> str:
         return checksum(self._chunks(MODEL_FILE))
