@@ -152,7 +152,10 @@ class Target:
         pending = sorted(strikes, key=lambda strike: strike.rollout_id)
         for view in self.views() if pending else ():
             if view.state == "running" or (overlap and view.state == "recovering"):
-                due = [s for s in pending if view.trained >= s.rollout_id and s.phase in (None, view.phase)]
+                due = [strike for strike in pending if view.trained >= strike.rollout_id]
+                # A phase may be too short to be seen. Near the end, one that was missed is not waited for again.
+                late = [s for s in due if view.trained >= max(s.rollout_id + 1, view.num_rollout - 2)]
+                due = [strike for strike in due if strike.phase in (None, view.phase) or strike in late]
                 if hit := next(filter(None, (self.hit(strike, view) for strike in due)), None):
                     pending.remove(hit.strike)
                     yield hit

@@ -21,6 +21,7 @@ from workers.shell import Notice, Pulse, Reply
 class Employer(Protocol):
     turn: tuple[int, int]
     journalled: dict[str, bool]
+    workers: dict[str, "Worker"]
 
     def report(self, notice: Notice) -> None: ...
     def restaff(self, worker: "Worker") -> None: ...
@@ -80,8 +81,9 @@ class Worker:
             pass
 
     def blame(self, fault: Fault, why: str = "died") -> None:
-        """However many calls see the same thing, it is one fault."""
-        self._employer.report(Notice(fault.of(self.identity), self.identity, id=f"{self.name}/{why}"))
+        """However many calls see the same thing, it is one fault. The death of one that was ended is none."""
+        if self.name in self._employer.workers:
+            self._employer.report(Notice(fault.of(self.identity), self.identity, id=f"{self.name}/{why}"))
 
     def died(self, error: RayError | None = None) -> None:
         self.blame(actors.of_death([e for e in (self.cut and self.cut[0], error) if e], self.birth))

@@ -5,6 +5,7 @@ import shutil
 
 import hypothesis
 import pytest
+import torch
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -13,6 +14,7 @@ from tests.support.runs import Job  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)  # The cores are busy with other tests' runs.
 
 
 @pytest.fixture(scope="session")

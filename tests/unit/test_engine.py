@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import save_file
 
 from health.config import HealthConfig
+from tests.support.families import OPTIONS, tiny_config
 from workers.context import Context
 from workers.engines.client import EngineClient, EngineError
 from workers.engines.config import EngineConfig
@@ -23,24 +24,6 @@ from workers.engines.messages import Chunk, Request, Update
 from workers.models import weights
 from workers.models.source import ModelFacts, find_model
 
-SHAPE = {"vocab_size": 50, "hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2}
-SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
-SHAPE |= {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
-WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-OPTIONS = {
-    "mistral": {"sliding_window": 5},
-    "phi3": {"sliding_window": 5},
-    "qwen2": {"use_sliding_window": True, **WINDOWED},
-    "qwen3": {"use_sliding_window": True, **WINDOWED},
-    "smollm3": {"use_sliding_window": True, **WINDOWED},
-    "gemma3_text": WINDOWED,
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-    "gemma2": WINDOWED,
-    "mamba": {},
-    "bloom": {},
-    "opt": {"ffn_dim": 70, "word_embed_proj_dim": 48},
-}
 FAMILIES = sorted(decoders.TILED_FAMILIES | OPTIONS.keys())
 
 
@@ -96,7 +79,7 @@ def assert_matches(model, request, result):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_log_probs_match_transformers_before_and_after_an_update(family, tmp_path):
-    config = transformers.AutoConfig.for_model(family, **SHAPE | OPTIONS.get(family, {}))
+    config = tiny_config(family)
     scheduler = new_scheduler(config)
     assert isinstance(scheduler._decoder, decoders.TiledDecoder) == (family in decoders.TILED_FAMILIES)
     for seed in (1, 2):
@@ -110,8 +93,7 @@ def test_log_probs_match_transformers_before_and_after_an_update(family, tmp_pat
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
 def test_a_sample_is_bit_identical_whatever_is_batched_with_it(family, threads, tmp_path):
-    wide = {"hidden_size": 144, "intermediate_size": 1111}
-    config = transformers.AutoConfig.for_model(family, **SHAPE | wide | OPTIONS.get(family, {}))
+    config = tiny_config(family, hidden_size=144, intermediate_size=1111)
     _, update = publish(config, 1, tmp_path)
     batch, outcomes = requests(update, 16 if family == "qwen3_moe" else 48, seed=3), []
     torch.set_num_threads(threads)
@@ -126,7 +108,7 @@ def test_a_sample_is_bit_identical_whatever_is_batched_with_it(family, threads, 
 
 
 def test_a_long_response_outgrows_its_cache(tmp_path):
-    model, update = publish(config := transformers.LlamaConfig(**SHAPE), 1, tmp_path)
+    model, update = publish(config := tiny_config("llama"), 1, tmp_path)
     load(scheduler := new_scheduler(config), update)
     request = Request("long", update.weights, [3] * 32, 270, 1.0, 0)
     assert_matches(model, request, generate(scheduler, [request])[0])

@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import shutil
 
 import pytest
 import torch
@@ -13,8 +14,11 @@ from safetensors.torch import load_file
 
 from health.config import HealthConfig
 from orchestrator.preflight import scratch_layout
+from tests.support.families import tiny_config
 from workers.context import Context
 from workers.forking.inside import owner
+from workers.models import weights
+from workers.models.exporter import Exporter
 from workers.models.source import ModelFacts, find_model
 from workers.samples import Completion, Group, Status, WeightVersion
 from workers.store import write_shard
@@ -58,20 +62,46 @@ def plain_loss(model, groups, off_policy):
     return sum(losses) / len(losses)
 
 
-@pytest.mark.parametrize(("off_policy", "max_tokens", "slot_count"), [(True, 1, 2), (True, 40, 1), (False, 999, 2)])
-def test_loss_gradient_and_steps_match_a_plain_computation(
-    assets, tmp_path, monkeypatch, off_policy, max_tokens, slot_count
-):
-    layout, source = scratch_layout(tmp_path), find_model(str(assets / "model"))
-    context = Context(str(tmp_path), "", "", source, ModelFacts(512, (), 0), 0, True, "cpu", HealthConfig(), {})
-    config = TrainerConfig(
-        eps_clip_high=0.28, use_rollout_logprobs=off_policy, weight_decay=0.1, clip_grad=0.5, adam_beta2=0.9
+def new_rank(home, model, config, slot_count, monkeypatch):
+    context = Context(
+        str(home), "", "", find_model(str(model)), ModelFacts(512, (), 0), 0, True, "cpu", HealthConfig(), {}
     )
     slots = [Slot(number, lambda: None) for number in range(slot_count)]
     monkeypatch.setattr(owner, "descriptors", [fd for slot in slots for fd in slot.descriptors.values()])
     (rank := TorchRank(context, config, TEMPERATURE, 0)).load_pretrained(0)
+    return rank, slots, scratch_layout(home)
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(source.name, dtype=torch.float64)
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "gemma3_text", "qwen3_moe", "gpt_neox", "opt", "bloom", "mamba"])
+def test_other_architectures_train_and_export(assets, tmp_path, monkeypatch, family):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(tiny_config(family)).bfloat16().save_pretrained(
+        home := tmp_path / "model"
+    )
+    shutil.copy(assets / "model" / "tokenizer.json", home)
+    rank, slots, layout = new_rank(tmp_path, home, TrainerConfig(eps_clip_high=0.28, clip_grad=0), 2, monkeypatch)
+    model = transformers.AutoModelForCausalLM.from_pretrained(home, dtype=torch.float32)
+    plain_loss(model, groups := make_groups(model, 0), off_policy=False).backward()
+    rank.backward(lesson := Lesson((write_shard(layout, "", groups),), 1e-3, 40, skip=False), 0, stamp=0)
+    for name, parameter in model.named_parameters():
+        torch.testing.assert_close(rank._parameters[name].grad, parameter.grad, atol=1e-4, rtol=1e-3)
+
+    rank.step(lesson, 1, stamp=1)
+    Exporter(find_model(str(home)), slots[1].model_path, slots[1].digest(), str(tmp_path / "out"))
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert weights.digest(weights.tensors_of(exported)) == slots[1].digest() != slots[0].digest()
+
+
+@pytest.mark.parametrize(("off_policy", "max_tokens", "slot_count"), [(True, 1, 2), (True, 40, 1), (False, 999, 2)])
+def test_loss_gradient_and_steps_match_a_plain_computation(
+    assets, tmp_path, monkeypatch, off_policy, max_tokens, slot_count
+):
+    config = TrainerConfig(
+        eps_clip_high=0.28, use_rollout_logprobs=off_policy, weight_decay=0.1, clip_grad=0.5, adam_beta2=0.9
+    )
+    rank, slots, layout = new_rank(tmp_path, assets / "model", config, slot_count, monkeypatch)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(assets / "model", dtype=torch.float64)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.9), weight_decay=0.1)
     for step in range(3):
         groups = make_groups(model, step)

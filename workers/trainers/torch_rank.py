@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 
 import torch
 from torch.optim.adamw import adamw
@@ -73,7 +74,9 @@ class TorchRank:
     def backward(self, lesson: Lesson, slot: int, stamp: int) -> tuple[dict[str, float], int, float]:
         """Leaves the whole batch's clipped gradient in every rank. Returns metrics, and its own tokens and seconds."""
         began = time.perf_counter()
-        self._attach(slot, stamp)
+        if stamp != self._stamp:
+            self._attach(slot)
+            self._stamp = stamp
         if lesson.skip:
             return dict.fromkeys((*SUMS, "train/grad_norm"), 0.0), 0, 0.0
         try:
@@ -103,61 +106,63 @@ class TorchRank:
 
     @torch.no_grad()
     def step(self, lesson: Lesson, slot: int, stamp: int) -> None:
-        """Applies the gradient, and leaves the new state in `slot`. On a CPU it is computed there, so that is free."""
-        config, on_cpu, self._stamp = self._config, self._context.device == "cpu", None
-        model, moments = self._slots[slot]
-        count = self._moments["step"].clone()
-
-        def move(live: torch.Tensor, held: torch.Tensor) -> None:
-            if live.data_ptr() != held.data_ptr():
-                held.copy_(live)
-            if on_cpu:
-                live.data = held
-
-        for name, tensor in self._tensors.items():
-            keys = [f"exp_avg.{name}", f"exp_avg_sq.{name}"] if name in self._parameters else []
-            pairs = [(tensor, model[name]), *((self._moments[key], moments[key]) for key in keys)]
-            for pair in pairs if on_cpu else ():
-                move(*pair)
-            if keys and not lesson.skip:
-                assert tensor.grad is not None
-                adamw(
-                    [tensor],
-                    [tensor.grad],
-                    [self._moments[keys[0]]],
-                    [self._moments[keys[1]]],
-                    [],
-                    [count.clone()],
-                    fused=True,
-                    amsgrad=False,
-                    beta1=config.adam_beta1,
-                    beta2=config.adam_beta2,
-                    lr=lesson.lr,
-                    weight_decay=config.weight_decay,
-                    eps=config.adam_eps,
-                    maximize=False,
-                )
-                if not (tensor.sum() + self._moments[keys[1]].sum()).isfinite():
-                    cause = f"the step made {name} or its moments non-finite"
-                    raise FaultError(Fault("numerical", cause, advice=_NUMERICAL_ADVICE))
-            for pair in () if on_cpu else pairs:
-                move(*pair)
-            owner.advance()
-        move(self._moments["step"], moments["step"])
-        for counter in (self._moments["step"], moments["step"]):
-            counter.copy_(count + (not lesson.skip))
+        """Applies the gradient, and leaves the new state in `slot`. On a CPU it is computed there."""
+        on_cpu, self._stamp = self._context.device == "cpu", None
+        if on_cpu:
+            self._store(slot)
+            self._attach(slot)
+        if not lesson.skip:
+            self._update(lesson.lr)
+        if not on_cpu:
+            self._store(slot)
         self._stamp = stamp
 
+    def _update(self, lr: float) -> None:
+        config, count = self._config, self._moments["step"]
+        for name, parameter in self._parameters.items():
+            assert parameter.grad is not None
+            squares = self._moments[f"exp_avg_sq.{name}"]
+            adamw(
+                [parameter],
+                [parameter.grad],
+                [self._moments[f"exp_avg.{name}"]],
+                [squares],
+                [],
+                [count.clone()],
+                fused=True,
+                amsgrad=False,
+                beta1=config.adam_beta1,
+                beta2=config.adam_beta2,
+                lr=lr,
+                weight_decay=config.weight_decay,
+                eps=config.adam_eps,
+                maximize=False,
+            )
+            if not (parameter.sum() + squares.sum()).isfinite():
+                cause = f"the step made {name} or its moments non-finite"
+                raise FaultError(Fault("numerical", cause, advice=_NUMERICAL_ADVICE))
+            owner.advance()
+        count += 1
+
+    def _pairs(self, slot: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each tensor of the state, with its place in the slot."""
+        for live, held in zip((self._tensors, self._moments), self._slots[slot], strict=True):
+            for name, tensor in live.items():
+                yield tensor, held[name]
+                owner.advance()
+
+    def _store(self, slot: int) -> None:
+        for live, held in self._pairs(slot):
+            if live.data_ptr() != held.data_ptr():
+                held.copy_(live)
+
     @torch.no_grad()
-    def _attach(self, slot: int, stamp: int) -> None:
-        if stamp != self._stamp:
-            for live, held in zip((self._tensors, self._moments), self._slots[slot], strict=True):
-                for name, tensor in live.items():
-                    if tensor.is_cuda:
-                        tensor.copy_(held[name])
-                    else:
-                        tensor.data = held[name]
-            self._stamp = stamp
+    def _attach(self, slot: int) -> None:
+        for live, held in self._pairs(slot):
+            if live.is_cuda:
+                live.copy_(held)
+            else:
+                live.data = held
 
     def _gradients(self) -> list[torch.Tensor]:
         return [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
