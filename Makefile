@@ -20,7 +20,8 @@ test: install
 	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'not slow'
 
 test-slow: install
-	$(BIN)/pytest -n $(JOBS) --dist worksteal -m slow
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'slow and not alone'
+	$(BIN)/pytest -m alone
 
 lint: install
 	$(BIN)/ruff check .

@@ -113,7 +113,7 @@ def main():
         table(
             [
                 ("median in each fifth", 1, 2, 3, 4, 5),
-                *((name, *(f"{v:.1f}" for v in row)) for name, row in medians.items()),
+                *((name, *(f"{v:.4g}" for v in row)) for name, row in medians.items()),
             ]
         )
     )

@@ -15,7 +15,7 @@ from health.limits import cores
 from health.processes import Process, identify
 
 _OBJECT_STORE_BYTES = 100 * 2**20  # Samples and weights do not go through it.
-_PRUNE_SECONDS = 20
+_PRUNE_SECONDS, _LONGEST_LOG = 5, 4096
 _SYSTEM = {
     "enable_metrics_collection": False,
     "prestart_worker_first_driver": False,  # It would start one for each core.
@@ -43,13 +43,15 @@ def start_node(folder: str, *, head: bool = True, **options: Any) -> Node:
 
 
 def _prune(logs: Path) -> None:
-    """Ray keeps five files for every worker process that there has ever been."""
+    """Ray keeps five files for every worker process that there has ever been, and notes each in two logs."""
     while True:
         time.sleep(_PRUNE_SECONDS)
         for path in logs.rglob("*"):
             found = re.search(r"(?:worker-.*|WORKER|TASK)[-_](\d+)\.(?:log|out|err)$", path.name)
             if found and not psutil.pid_exists(int(found[1])):
                 path.unlink(missing_ok=True)
+            elif path.name in ("raylet.err", "event_RAYLET.log") and path.stat().st_size > _LONGEST_LOG:
+                os.truncate(path, 0)
 
 
 class Head:

@@ -88,6 +88,7 @@ def repository(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_the_demo_from_a_wheel(tmp_path, repository):
     subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", repository], cwd=tmp_path, check=True)
     command = install(next(tmp_path.glob("*.whl")), tmp_path / "venv")
