@@ -33,8 +33,10 @@ ROLES = (
 )
 CUTTABLE = ("rollout", "engine_actor", "trainer_actor", "agent", "engine", "trainer")
 
+_UNDER_WAY = ("running", "recovering")
 _PIDFD_GETFD = 438
 _POLL = 0.01
+_NOTICED_WITHIN = 15.0
 
 
 class Strike(Struct, frozen=True):
@@ -148,10 +150,10 @@ class Target:
         return None
 
     def attack(self, strikes: Sequence[Strike], *, overlap: bool = False) -> Iterator[Hit]:
-        """Each in its turn, at its rollout or as soon after as can be. Without `overlap`, never during a recovery."""
+        """Each in its turn, at its rollout or as soon after as can be. Without `overlap`, after the last one is over."""
         pending = sorted(strikes, key=lambda strike: strike.rollout_id)
         for view in self.views() if pending else ():
-            if view.state == "running" or (overlap and view.state == "recovering"):
+            if (view.state == "running" and self._has_noticed(view)) or (overlap and view.state in _UNDER_WAY):
                 due = [strike for strike in pending if view.trained >= strike.rollout_id]
                 # A phase may be too short to be seen. Near the end, one that was missed is not waited for again.
                 late = [s for s in due if view.trained >= max(s.rollout_id + 1, view.num_rollout - 2)]
@@ -161,4 +163,10 @@ class Target:
                     yield hit
                     if not pending:
                         return
-                    time.sleep(0 if overlap else 10 * _POLL)  # For the run to notice.
+
+    def _has_noticed(self, view: RunView) -> bool:
+        """A run goes on for a while after some faults, and a cut of an idle connection it never notices."""
+        if not self.hits or view.trained >= view.num_rollout - 2:
+            return True
+        at = self.hits[-1].at
+        return time.time() > at + _NOTICED_WITHIN or any(incident.detected_at >= at for incident in view.incidents)

@@ -7,11 +7,18 @@ import pytest
 from orchestrator.injector import random_strikes
 
 SLOWER = "import time; time.sleep(0.05)"  # So that a phase lasts long enough to be aimed at.
+# Ray takes longer to report a cut connection than this run takes to finish.
+WAITS_FOR_THE_CUT = """
+import pathlib, time
+for journal in pathlib.Path({home!r}).glob("slime-drill-*/disturbed/journal") if sample.group_index // 4 == 3 else ():
+    while not any(b"answers a probe" in segment.read_bytes() for segment in journal.iterdir()):
+        time.sleep(0.05)
+"""
 
 
 def test_drill_reports_each_fault(job):
-    faults = ["kill:rollout@1:generate", "cut:rollout@2", "kill:ray_head@4"]
-    job.script("twist", SLOWER)
+    faults = ["kill:rollout@1:generate", "cut:rollout@3:generate", "kill:ray_head@4"]
+    job.script("twist", SLOWER + WAITS_FOR_THE_CUT.format(home=str(job.home)))
     done = job.command("drill", job.config, "--json", *(f"--fault={fault}" for fault in faults))
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)

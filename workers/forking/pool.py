@@ -39,9 +39,7 @@ class Pool:
             yield await waiter
         finally:
             if not waiter.cancelled():
-                if (child := waiter.result()).is_busy:
-                    await child.dismiss()
-                self._idle.append(child)
+                self._idle.append(waiter.result())
                 self._lend()
 
     def replenish(self) -> None:

@@ -69,6 +69,8 @@ class Judge:
                 return await scoring
             finally:
                 scoring.cancel()
+                if child.is_busy:  # The next sample's deadline must not begin behind this one.
+                    await child.dismiss()
 
     def _report_retry(self, sample: Sample, errors: list[ChildFailed]) -> None:
         """One incident stands for all the retries of a few seconds."""
