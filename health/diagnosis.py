@@ -12,6 +12,7 @@ from health.text import redact
 _EVIDENCE_LINES = 30
 _EVIDENCE_BYTES = 4000
 _CAUSE_LENGTH = 400
+TAIL_BYTES = 4 * _EVIDENCE_BYTES
 
 
 class _Rule(NamedTuple):
@@ -77,6 +78,9 @@ _FATAL_SIGNALS = {
     "Illegal instruction": signal.SIGILL,
     "Floating point exception": signal.SIGFPE,
 }
+_LOG_PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )+(ERROR [^\]\n]*\] )?", re.MULTILINE)
+_FIRST_ERROR = re.compile(r"(?<!WARNING )Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)+\w.*")
+_PART_KILLED = re.compile(r"(?:[Ee]xit code:? |Failed core proc\(s\): \{'\w+': )-(\d+)")
 _CRASH_ADVICE = "The process's log is in the run folder, under logs/."
 _START_ADVICE = "A restart cannot cure this. Fix the cause on that node."
 
@@ -115,11 +119,22 @@ def of_exit(status: int | None, stderr: str, *, oom_killed: bool = False, starti
     return _fault("crash", cause, stderr, _CRASH_ADVICE)
 
 
-def log_tail(path: Path, start: int = 0) -> str:
+def of_server_exit(status: int | None, stderr: str, *, oom_killed: bool = False, starting: bool = False) -> Fault:
+    """For SGLang and vLLM. When a part of one fails, the others add errors of their own, and it may kill itself."""
+    text = _LOG_PREFIX.sub("", stderr)
+    if not oom_killed and (part := _PART_KILLED.search(text)):
+        return _fault("crash", f"one of its processes was killed by {_signal_name(int(part[1]))}", text, _CRASH_ADVICE)
+    first = _FIRST_ERROR.search(text)
+    if first and not oom_killed and ((status or 0) >= 0 or "sigquit" in text.lower()):
+        return of_exit(status if status and status > 0 else 1, text[: first.end()], starting=starting)
+    return of_exit(status, text, oom_killed=oom_killed, starting=starting)
+
+
+def log_tail(path: Path, start: int = 0, most: int = TAIL_BYTES) -> str:
     """The last of what was written to a log from byte `start` on. A missing log is an empty one."""
     try:
         with path.open("rb") as log:
-            log.seek(max(start, path.stat().st_size - 4 * _EVIDENCE_BYTES))
+            log.seek(max(start, path.stat().st_size - most))
             return log.read().decode(errors="replace")
     except OSError:
         return ""

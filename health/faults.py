@@ -28,6 +28,7 @@ Action = Literal[
     "retry",
     "restart worker",
     "restart group",
+    "take out of service",
     "shrink memory",
     "avoid node",
     "set aside",

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from health.processes import Process, cpu_time, is_runnable
+from health.processes import Process, cpu_time, is_runnable, is_stopped
 
 TICK = 0.5
 _STALL_MARGIN = 10
@@ -39,6 +39,7 @@ class FreezeWatch:
     """Looks at processes from outside. Every process of a run wakes on a timer, so a live one always gains CPU time.
 
     Frozen means gaining none, and having no thread that waits for a core, at every tick for `timeout` seconds.
+    Another maker's process has no such timer, and counts as frozen only while it is stopped.
     """
 
     def __init__(self, timeout: float) -> None:
@@ -55,7 +56,8 @@ class FreezeWatch:
                 continue
             now = cpu_time(process.pid)
             then, count = before.get(process, (None, 0))
-            self._still[process] = (now, count + 1 if now == then and not is_runnable(process.pid) else 0)
+            still = now == then and (is_stopped(process.pid) if process.foreign else not is_runnable(process.pid))
+            self._still[process] = (now, count + 1 if still else 0)
         return Sighting(tuple(p for p, (_, count) in self._still.items() if count >= self._limit), tuple(gone))
 
 

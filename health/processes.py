@@ -33,6 +33,8 @@ class Process(Struct, frozen=True):
     machine: str
     started: int
     """In clock ticks since boot."""
+    foreign: bool = False
+    """Another maker's program, which may sleep for as long as it likes."""
 
     @property
     def is_local(self) -> bool:
@@ -52,11 +54,11 @@ def this_machine() -> str:
     return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 
-def identify(role: str, index: int = 0, pid: int | None = None) -> Process:
+def identify(role: str, index: int = 0, pid: int | None = None, *, foreign: bool = False) -> Process:
     """Names a process of this machine, by default the caller."""
     pid = pid or os.getpid()
     fields = _stat(pid)
-    return Process(role, index, pid, socket.gethostname(), this_machine(), int(fields[19]) if fields else -1)
+    return Process(role, index, pid, socket.gethostname(), this_machine(), int(fields[19]) if fields else -1, foreign)
 
 
 def cpu_time(pid: int) -> int | None:
@@ -74,6 +76,10 @@ def is_runnable(pid: int) -> bool:
         return any((_stat(f"{pid}/task/{thread.name}") or "?")[0] == "R" for thread in threads)
     except OSError:
         return False
+
+
+def is_stopped(pid: int) -> bool:
+    return (_stat(pid) or "?")[0] in "Tt"
 
 
 def resident_bytes(pid: int) -> int:

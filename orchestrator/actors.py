@@ -26,13 +26,14 @@ class Birth(Struct, frozen=True):
     address: str
     log: str
     log_offset: int
+    gpus: tuple[str, ...]
 
 
 def settle(role: str, index: int, log: str) -> Birth:
     """Runs in the new actor."""
     offset = processes.settle_in(Path(log))
     node_id, address = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-    return Birth(processes.identify(role, index), node_id, address, log, offset)
+    return Birth(processes.identify(role, index), node_id, address, log, offset, tuple(map(str, ray.get_gpu_ids())))
 
 
 def create(

@@ -44,6 +44,7 @@ class Config(Section, frozen=True):
     seed: Natural = 1234
     deterministic: bool = True
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    colocate: bool | None = None
     forward_env: tuple[Name, ...] = ()
     rollout: RolloutConfig = RolloutConfig()
     engine: EngineConfig = EngineConfig()
@@ -51,6 +52,15 @@ class Config(Section, frozen=True):
     checkpoint: CheckpointConfig = CheckpointConfig()
     health: HealthConfig = HealthConfig()
     metrics: MetricsConfig = MetricsConfig()
+
+    def __post_init__(self) -> None:
+        if self.colocate and self.engine.weight_sync == "collective":
+            raise Refusal("With colocate, engine.weight_sync must be file: NCCL cannot join two processes of one GPU.")
+        if self.colocate and self.trainer.world_size > self.engine.gpus:
+            raise Refusal(
+                f"With colocate, each of the {self.trainer.world_size} ranks needs an engine's GPU, and the run's own "
+                f"engines have {self.engine.gpus}. Raise engine.count or engine.tensor_parallel_size."
+            )
 
 
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -108,6 +118,7 @@ def build(settings: Settings) -> Config:
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
         (tree[section] if section else tree)[name] = value
+    tree.setdefault("deterministic", tree["engine"].get("backend", "embedded") == "embedded")
     try:
         return msgspec.convert(tree, Config)
     except msgspec.ValidationError as error:
@@ -152,7 +163,7 @@ def _nearest(key: str) -> str:
 
 def _checked(key: str, value: Any) -> Any:
     kind = KEYS[key].type
-    if kind is bool and isinstance(value, str):
+    if kind in (bool, bool | None) and isinstance(value, str):
         value = _BOOLEANS.get(value.lower(), value)
     try:
         return msgspec.json.decode(msgspec.json.encode(msgspec.convert(value, kind, strict=False)))

@@ -11,7 +11,8 @@ from health import processes
 from health.config import HealthConfig
 from health.faults import Refusal
 from health.text import size
-from orchestrator import folder, planning, preflight
+from orchestrator import config as configs
+from orchestrator import folder, placement, planning, preflight
 from orchestrator.cluster import Cluster
 from orchestrator.config import Config
 from orchestrator.exits import FINISHED, REFUSED
@@ -22,7 +23,7 @@ from orchestrator.state import State
 from workers.checkup import Finding, check_node
 from workers.forking.child import ChildFailed
 from workers.layout import Layout
-from workers.models.source import Model, ModelFacts
+from workers.models.source import HubUnreachable, Model, ModelFacts, guess_facts
 from workers.shell import first_error
 
 
@@ -31,11 +32,21 @@ def dry_run(command: Command, run_dir: Path | None) -> int:
     known = run_dir is not None and Layout(run_dir).marker.exists()
     state = Follower(folder.open_folder(run_dir).journal).state if run_dir and known else State()
     intent = planning.intend(command, state)
+    config, verdict = intent.config, "The config is sound."
     with _scratch(None) as layout:
-        plan = planning.make_plan(intent, state, layout.data)
-        facts, _ = asyncio.run(_inspect(intent.config, plan.model, layout))
-    config = intent.config
-    say(table([(key, "null" if value is None else value) for key, value in plan.settings.items()]))
+        try:
+            model = planning.make_plan(intent, state, layout.data, sketch=state.plan is None).model
+            facts, _ = asyncio.run(_inspect(config, model, layout))
+        except HubUnreachable:
+            if (guess := guess_facts(config.model)) is None:
+                raise
+            asyncio.run(preflight.check_reward(config, layout))
+            facts = guess
+            verdict = (
+                f"The hub did not give {config.model}, so the model is not checked, and its size is from its name."
+            )
+            verdict += "\nThe rest of the config is sound."
+    say(table([(key, "null" if value is None else value) for key, value in configs.flat(config).items()]))
     samples = config.rollout.batch_size * config.rollout.n_samples_per_prompt
     rows = [
         ("rollouts", f"{state.steps} to {config.rollout.num_rollout - 1}, of {samples} samples each"),
@@ -44,11 +55,22 @@ def dry_run(command: Command, run_dir: Path | None) -> int:
             f"rollout {config.rollout.workers}, engine {config.engine.count}, trainer {config.trainer.world_size}",
         ),
         ("Ray", intent.address or "embedded"),
+        ("GPUs", _gpus(config)),
         ("host memory", f"{size(preflight.memory_needed(config, facts))} at least"),
         ("disk", f"{size(preflight.disk_needed(config, facts))} for checkpoints"),
     ]
-    say(f"\nThe config is sound. The plan:\n{table(rows)}")
+    say(f"\n{verdict} The plan:\n{table(rows)}")
     return FINISHED
+
+
+def _gpus(config: Config) -> str:
+    if config.device == "cpu":
+        return "none"
+    ranks, engines = config.trainer.world_size, config.engine.gpus
+    apart, shared = f"{ranks + engines}", f"{engines}, shared by turns"
+    choice = f"{apart}, or {shared}" if placement.may_colocate(config) else apart
+    text = {True: shared, False: apart, None: choice}[config.colocate]
+    return text if config.device == "cuda" else f"{text}; or none, on a machine that has none"
 
 
 def doctor(command: Command, run_dir: Path | None) -> int:
@@ -75,7 +97,7 @@ def _scratch(near: Path | None) -> Iterator[Layout]:
 
 
 async def _inspect(config: Config, model: Model, layout: Layout) -> tuple[ModelFacts, bool]:
-    spare = preflight.EarlySpare(secrets.token_hex(5), model, layout)
+    spare = preflight.EarlySpare(secrets.token_hex(5), model, config, layout)
     await preflight.check_reward(config, layout)
     return await spare.inspect(config)
 

@@ -46,12 +46,17 @@ def drill(command: Command, faults: list[str], count: int, seed: int, keep: Path
     last, engines, ranks = config.rollout.num_rollout - 1, config.engine.count, config.trainer.world_size
     counts = {"rollout": config.rollout.workers, "engine": engines, "trainer": ranks, "supervisor": 1}
     counts |= {"engine_actor": engines, "trainer_actor": ranks}
-    chosen = faults if faults or count else _DEFAULT
+    absent = {"engine"} if config.engine.urls else set()  # Someone else's servers are not ours to harm.
+    chosen = faults if faults or count else [text for text in _DEFAULT if text.partition(":")[2] not in absent]
     strikes = [parse_strike(text, number * last // len(chosen)) for number, text in enumerate(chosen)]
     for strike in strikes:
-        if strike.rollout_id > last or strike.index >= counts.get(strike.role, strike.index + 1):
+        if (
+            strike.role in absent
+            or strike.rollout_id > last
+            or strike.index >= counts.get(strike.role, strike.index + 1)
+        ):
             raise Refusal(f"{strike} cannot fire: this config has no such rollout or worker.")
-    strikes += random_strikes(count, seed, last + 1, counts)
+    strikes += random_strikes(count, seed, last + 1, {r: n for r, n in counts.items() if r not in absent})
     with workspace(keep, "drill") as home:
         calm, struck = Layout(home / "undisturbed"), Layout(home / "disturbed")
         for layout, plan in ((calm, []), (struck, strikes)):
@@ -135,8 +140,9 @@ def _answer(hit: Hit, incidents: list[Incident]) -> Incident | None:
     """The incident that a hit gave rise to. Any rank may be the first to notice a cut between two."""
     for incident in incidents:
         fault, cut = incident.fault, hit.strike.how == "cut"
-        same = fault.role == hit.process.role and (
-            fault.index == hit.process.index or (cut and fault.role == "trainer")
+        role = "engine" if hit.process.foreign else hit.process.role
+        same = fault.role == role and (
+            fault.index == hit.process.index or role != hit.process.role or (cut and role == "trainer")
         )
         if same and incident.detected_at >= hit.at and cut == (fault.kind in ("connection", "engine")):
             return incident

@@ -1,13 +1,10 @@
 """`export`. Steps after the newest checkpoint are replayed here, by the trainers' own code and without Ray."""
 
 import asyncio
-import contextlib
 import itertools
-import os
 import secrets
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +24,15 @@ from orchestrator.troubles import TroubleError
 from workers.context import Context
 from workers.layout import Layout
 from workers.models.source import find_model
-from workers.records import checksum
+from workers.records import is_intact
+from workers.trainers.config import TrainerConfig
 from workers.trainers.host import TrainerHost
-from workers.trainers.snapshot import MODEL_FILE
+from workers.trainers.messages import Form
 
 _FOREVER = 1e9
 
 
-class _LocalRank:
+class LocalRank:
     def __init__(self, host: TrainerHost) -> None:
         self.processes: list[Process] = [host.identity]
         self._host, self._keys = host, itertools.count()
@@ -89,43 +87,34 @@ async def _export(state: State, layout: Layout, out: Path) -> None:
     config, launch = configs.build(state.plan.settings), secrets.token_hex(5)
     if (model := find_model(config.model, state.plan.model)).fingerprint != state.plan.model.fingerprint:
         raise Refusal(f"The model {config.model} has changed since the run began. Put the original back.")
-    spare = preflight.EarlySpare(launch, model, layout)
-    if (path := _whole_checkpoint(state, layout)) is None:
+    spare = preflight.EarlySpare(launch, model, config, layout)
+    if (paths := _whole_checkpoint(state, layout)) is None:
         facts, has_cuda = await spare.inspect(config)
-        device = "cuda" if has_cuda and config.device == "cuda" and config.trainer.world_size == 1 else "cpu"
+        trainer = config.trainer
+        device = "cuda" if has_cuda and config.device == "cuda" and trainer.world_size == 1 else "cpu"
         health = structs.replace(config.health, lease=_FOREVER)
         context = Context(
             str(layout.root), launch, "", model, facts, config.seed, config.deterministic, device, health, {}
         )
         hosts = [
             TrainerHost(
-                processes.identify("trainer_actor", rank),
-                context,
-                "127.0.0.1",
-                config.trainer,
-                config.rollout.temperature,
+                processes.identify("trainer_actor", rank), context, "127.0.0.1", trainer, config.rollout.temperature
             )
-            for rank in range(config.trainer.world_size)
+            for rank in range(trainer.world_size)
         ]
-        path = await spare.attend(asyncio.create_task(_replay(state, layout, [_LocalRank(host) for host in hosts])))
-    assert state.weights is not None
-    await spare.ask(config, "workers.models.exporter:Exporter", (model, path, state.weights.digest, str(out)))
+        paths = await spare.attend(asyncio.create_task(_replay(state, trainer, layout, hosts)))
+    await spare.ask(config, "workers.models.exporter:Exporter", (model, paths, str(out)))
 
 
-def _whole_checkpoint(state: State, layout: Layout) -> str | None:
-    def chunks(path: Path) -> Iterator[bytes]:
-        with path.open("rb") as file:
-            yield from iter(lambda: file.read(2**24), b"")
-
-    if state.saved_steps == state.steps:
-        path = layout.checkpoints / state.checkpoints[-1].name / MODEL_FILE
-        with contextlib.suppress(FileNotFoundError):
-            if checksum(chunks(path)) == state.checkpoints[-1].weights.digest:
-                return os.fspath(path)
-    return None
+def _whole_checkpoint(state: State, layout: Layout) -> list[str] | None:
+    if state.saved_steps != state.steps:
+        return None
+    checkpoint = state.checkpoints[-1]
+    files = {layout.checkpoints / checkpoint.name / name: sum for name, sum in checkpoint.files("model").items()}
+    return list(map(str, files)) if all(itertools.starmap(is_intact, files.items())) else None
 
 
-async def _replay(state: State, layout: Layout, ranks: list[_LocalRank]) -> str:
+async def _replay(state: State, config: TrainerConfig, layout: Layout, hosts: list[TrainerHost]) -> list[str]:
     def record(event: events.Event) -> None:
         state.apply(event, 0)
         if isinstance(event, events.Replaying):
@@ -136,14 +125,15 @@ async def _replay(state: State, layout: Layout, ranks: list[_LocalRank]) -> str:
                 sys.stderr,
             )
 
-    trainers = Trainers(ranks, layout, lambda: state, record)
+    trainers = Trainers([LocalRank(host) for host in hosts], config, layout, lambda: state, record)
     while True:
         try:
             await trainers.restore()
             assert state.weights is not None
-            return await trainers.publish(state.weights, processes.this_machine())
+            packed = await trainers.pack(state.weights, Form())
+            return [await trainers.publish(state.weights, Form(), packed, processes.this_machine())]
         except TroubleError as error:
-            notice, _, cure = error.trouble
+            notice, cure = error.trouble
             if not cure or not isinstance(cure[0], events.Lost):
                 raise FaultError(notice.fault) from error
             say(f"Falling back: {notice.fault.cause}", sys.stderr)

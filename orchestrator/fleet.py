@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import ray
+from msgspec import structs
 
 from health import processes
 from health.faults import Fault
@@ -29,6 +30,7 @@ T = TypeVar("T")
 
 _REMEMBERED_NOTICES = 10_000
 _ERRAND_SECONDS = 3.0
+_FOR_A_STOP_TO_COME = 1.0
 
 
 class Role(NamedTuple):
@@ -50,9 +52,10 @@ class Fleet:
         """By a notice's id. False while it waits for a decision."""
         self.troubles: collections.deque[Trouble] = collections.deque()
         self.troubled = asyncio.Event()
+        self.closing = False
         self.workers: dict[str, Worker] = {}
         self._context, self._journal, self._demands, self._tasks = context, journal, demands, tasks
-        self._roles = roles | {"agent": Role("workers.agent:Agent", ())}
+        self._roles = roles
         self._attending: dict[str, asyncio.Task[None]] = {}
         self._last_node: dict[tuple[str, int], str] = {}
         self._waiting_since: dict[tuple[str, int], float] = {}
@@ -71,25 +74,35 @@ class Fleet:
             self.workers[name] = worker = Worker(self, name, None, staff[name])
             worker.died()
 
-    def hire(self, node_id: str) -> None:
-        """Creates every actor that is missing, with an agent on the supervisor's node and on each that has a worker."""
+    @property
+    def colocated(self) -> bool:
+        return self._demands["trainer_actor"].seats > 0
+
+    async def hire(self, node_id: str) -> bool:
+        """Creates every actor that is missing, with an agent on the supervisor's node and on each that has a worker.
+
+        Says whether that is all of them. A colocated rank has to wait until its engine has been placed.
+        """
+        for rank in self._displaced():
+            if rank.processes:
+                await self.retire([rank.identity], Fault("preemption", "its engine has moved"))
+            else:
+                self._withdraw(rank)
         needed = {node_id, *(w.birth.node_id for w in self.workers.values() if w.birth and w.role != "agent")}
         for agent in [agent for agent in self.of("agent") if not agent.processes and agent.pinned_to not in needed]:
             self._withdraw(agent)  # Its node was lost before it had got there.
         for node in needed:
             self._hire_agent(node)
         for role, demand in self._demands.items():
-            for index in set(range(demand.workers)) - {worker.index for worker in self.of(role)}:
-                avoided = self._journal.state.avoided
-                avoiding = [node.id for node in actors.nodes() if node.name in avoided] if avoided else []
-                name = Worker.make_name(self._context.launch, role, index)
-                self._waiting_since.setdefault((role, index), time.monotonic())
-                # Back where it was, if that node is well: its spare is warm, and its agent has the snapshots.
-                home = self._agent_on(self._last_node.pop((role, index), None))
-                near = home.pinned_to if home and home.pulse and home.silent < 4 and not home.cut else None
-                self._attend(
-                    Worker(self, name, actors.create(name, demand.resources, near=near, avoiding=avoiding), [])
-                )
+            for index in self._missing(role):
+                if not demand.seats:
+                    self._hire_anywhere(role, index, demand)
+                elif seat := self._seat_of(index):
+                    name = Worker.make_name(self._context.launch, role, index, seat)
+                    self._attend(
+                        Worker(self, name, actors.create(name, demand.resources, on=seat.partition(":")[0]), [])
+                    )
+        return not self._missing("trainer_actor")
 
     def of(self, role: str) -> list[Worker]:
         return sorted((w for w in self.workers.values() if w.role == role), key=lambda worker: worker.index)
@@ -107,6 +120,16 @@ class Fleet:
         notice = trouble.notice
         if notice.id in self.journalled:
             return
+        if "SIGTERM" in notice.fault.cause:  # A scheduler sends it to all at once, and then it is no fault.
+            self.journalled[notice.id] = False
+            asyncio.get_running_loop().call_later(_FOR_A_STOP_TO_COME, self._file, trouble)
+        else:
+            self._file(trouble)
+
+    def _file(self, trouble: Trouble) -> None:
+        if self.closing:
+            return
+        notice = trouble.notice
         void = notice.witness_of is not None and self.owner(notice.witness_of) is None
         self.journalled[notice.id] = void or notice.handled is not None
         if len(self.journalled) > _REMEMBERED_NOTICES:
@@ -124,6 +147,12 @@ class Fleet:
                 self._journal.append(Staffed(worker.name, worker.processes), durable=False)
             if worker.birth and worker.role != "agent":
                 self._hire_agent(worker.birth.node_id)
+            if (
+                worker.role == "engine_actor"
+                and self.colocated
+                and (self._missing("trainer_actor") or self._displaced())
+            ):
+                self.troubled.set()
 
     def watched_by(self, worker: Worker) -> list[Process]:
         """An agent watches all on its machine, and all there watch the agent."""
@@ -172,10 +201,35 @@ class Fleet:
         asked = [self._on_machine(m, lambda w: w.invoke("stacks", everyone)) for m in machines]
         return "".join(filter(None, await asyncio.gather(read_stacks(everyone), *asked)))
 
+    def _missing(self, role: str) -> set[int]:
+        return set(range(self._demands[role].workers)) - {worker.index for worker in self.of(role)}
+
+    def _hire_anywhere(self, role: str, index: int, demand: Demand) -> None:
+        avoided = self._journal.state.avoided
+        avoiding = [node.id for node in actors.nodes() if node.name in avoided] if avoided else []
+        name = Worker.make_name(self._context.launch, role, index)
+        self._waiting_since.setdefault((role, index), time.monotonic())
+        # Back where it was, if that node is well: its spare is warm, and its agent has the snapshots.
+        home = self._agent_on(self._last_node.pop((role, index), None))
+        near = home.pinned_to if home and home.pulse and home.silent < 4 and not home.cut else None
+        self._attend(Worker(self, name, actors.create(name, demand.resources, near=near, avoiding=avoiding), []))
+
+    def _seat_of(self, rank: int) -> str | None:
+        """An engine's actor holds the GPUs, and a colocated rank sits on one of them."""
+        index, place = divmod(rank, self._demands["trainer_actor"].seats)
+        birth = next((engine.birth for engine in self.of("engine_actor") if engine.index == index), None)
+        return f"{birth.node_id}:{''.join(birth.gpus[place : place + 1])}" if birth else None
+
+    def _displaced(self) -> list[Worker]:
+        ranks = self.of("trainer_actor") if self.colocated else []
+        return [rank for rank in ranks if self._seat_of(rank.index) not in (None, rank.seat)]
+
     def _attend(self, worker: Worker) -> None:
         self.workers[worker.name] = worker
         kind, args = self._roles[worker.role]
-        self._attending[worker.name] = self._tasks.create_task(worker.attend(kind, self._context, args))
+        env = self._context.env | ({"CUDA_VISIBLE_DEVICES": worker.gpu} if worker.gpu else {})
+        context = structs.replace(self._context, env=env)
+        self._attending[worker.name] = self._tasks.create_task(worker.attend(kind, context, args))
 
     def _forget(self, worker: Worker) -> None:
         del self.workers[worker.name]

@@ -30,6 +30,7 @@ SIGNALS = {"kill": signal.SIGKILL, "segv": signal.SIGSEGV, "abort": signal.SIGAB
 ROLES = (
     *("rollout", "engine", "trainer", "supervisor", "engine_actor", "trainer_actor"),
     *("reward", "tokenizer", "agent", "spare", "driver", "ray_head", "raylet"),
+    *("scheduler", "detokenizer", "sender"),
 )
 CUTTABLE = ("rollout", "engine_actor", "trainer_actor", "agent", "engine", "trainer")
 
@@ -150,7 +151,7 @@ class Target:
         return None
 
     def attack(self, strikes: Sequence[Strike], *, overlap: bool = False) -> Iterator[Hit]:
-        """Each in its turn, at its rollout or as soon after as can be. Without `overlap`, after the last one is over."""
+        """Each in its turn, at its rollout or as soon after as can be. Without `overlap`, one at a time."""
         pending = sorted(strikes, key=lambda strike: strike.rollout_id)
         for view in self.views() if pending else ():
             if (view.state == "running" and self._has_noticed(view)) or (overlap and view.state in _UNDER_WAY):

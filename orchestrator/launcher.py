@@ -27,6 +27,7 @@ from orchestrator.state import State
 from orchestrator.status import ACTIVE, read_view
 from workers.checkup import check_node
 from workers.context import Context
+from workers.engines.config import KEY_VARIABLE
 from workers.forking.keeper import POLITE_SIGNALS
 
 _POLL = 0.1
@@ -103,7 +104,7 @@ class Launcher:
         await self._cluster.require_head()
         if self._before.plan is None:  # From here on, `resume` knows what to do.
             self._overseer.record(events.Planned(self._plan))
-        spare = preflight.EarlySpare(self._id, self._plan.model, layout)
+        spare = preflight.EarlySpare(self._id, self._plan.model, config, layout)
         await preflight.check_reward(config, layout)
         say(f"Starting {config.model} in {layout.root}")
         self._inspecting = asyncio.create_task(spare.inspect(config))
@@ -139,9 +140,9 @@ class Launcher:
         context = Context(
             root=str(layout.root),
             launch=self._id,
-            secret=secrets.token_urlsafe(32),
+            secret=(os.environ.get(KEY_VARIABLE) if config.engine.urls else None) or secrets.token_hex(32),
             model=plan.model,
-            facts=facts,
+            facts=structs.replace(facts, context_length=facts.context_length - config.engine.context_margin),
             seed=config.seed,
             deterministic=config.deterministic,
             device=config.device,

@@ -1,7 +1,6 @@
 """What each worker asks of the cluster, and whether the cluster could ever give it."""
 
 import collections
-import math
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -24,25 +23,32 @@ class Node(Struct, frozen=True):
 class Demand(NamedTuple):
     workers: int
     resources: Resources
+    seats: int = 0
+    """For colocated ranks: how many sit on each engine's GPUs."""
+
+
+def may_colocate(config: Config) -> bool:
+    return config.trainer.world_size <= config.engine.gpus and config.engine.weight_sync == "file"
+
+
+def colocates(config: Config, gpus: int) -> bool:
+    """Unless the config says, only if there are too few GPUs for one each."""
+    short = config.device == "cuda" and gpus < config.trainer.world_size + config.engine.gpus
+    return short and may_colocate(config) if config.colocate is None else config.colocate
 
 
 def demands(config: Config, gpus: int) -> dict[str, Demand]:
-    """By the actors' roles. With too few GPUs for one each, engines share the trainers'."""
-    ranks, engines = config.trainer.world_size, config.engine.count
-    rank_share = engine_share = 0.0
-    if config.device == "cuda":
-        rank_share = engine_share = 1.0
-        if ranks <= gpus < ranks + engines:
-            rank_share = 0.51  # Over half, since two ranks cannot share one.
-            engine_share = math.floor(49 / math.ceil(engines / gpus)) / 100
+    """By the actors' roles."""
+    engine, shared = config.engine, colocates(config, gpus)
 
-    def demand(count: int, share: float, asked: Resources) -> Demand:
-        return Demand(count, _CRUMB | ({"GPU": share} if share else {}) | asked)
+    def wants(count: int, asked: Resources) -> Resources:
+        return _CRUMB | ({"GPU": count} if count and config.device == "cuda" else {}) | asked
 
-    return {
-        "trainer_actor": demand(ranks, rank_share, config.trainer.resources),
-        "engine_actor": demand(engines, engine_share, config.engine.resources),
-        "rollout": demand(config.rollout.workers, 0, config.rollout.resources),
+    seats = engine.tensor_parallel_size if shared else 0
+    return {  # Those that need several GPUs on one node come first, before the nodes are in fragments.
+        "engine_actor": Demand(engine.count, wants(engine.gpus // engine.count, engine.resources)),
+        "trainer_actor": Demand(config.trainer.world_size, wants(not shared, config.trainer.resources), seats),
+        "rollout": Demand(config.rollout.workers, wants(0, config.rollout.resources)),
     }
 
 
@@ -52,13 +58,17 @@ def count_gpus(nodes: list[Node]) -> int:
 
 def shortage(wanted: dict[str, Demand], nodes: list[Node]) -> str | None:
     totals = collections.defaultdict[str, float](float)
-    for role, (count, resources) in wanted.items():
+    for role, (count, resources, _) in wanted.items():
         for name, amount in resources.items():
             totals[name] += count * amount
             if totals[name] > (has := sum(node.resources.get(name, 0) for node in nodes)) + 1e-6:
                 return f"the run needs {totals[name]:g} of the resource {name}, and the cluster has {has:g}"
         if not any(all(node.resources.get(name, 0) >= amount for name, amount in resources.items()) for node in nodes):
             return f"no one node has all that a {role.removesuffix('_actor')} needs: {resources}"
+        if (each := resources.get("GPU", 0)) > 1 and count > sum(
+            node.resources.get("GPU", 0) // each for node in nodes
+        ):
+            return f"the nodes' GPUs do not make {count} sets of {each:g}"
     return None
 
 

@@ -42,10 +42,19 @@ _FIXED_IN_A_LINEAGE = (
 _LAYOUT = (
     "device",
     "deterministic",
+    "engine.backend",
     "engine.python",
+    "engine.dtype",
+    "engine.tensor_parallel_size",
     "engine.threads",
     "trainer.threads",
+    "trainer.backend",
     "trainer.world_size",
+    "trainer.fsdp",
+    "trainer.tensor_model_parallel_size",
+    "trainer.pipeline_model_parallel_size",
+    "trainer.expert_model_parallel_size",
+    "trainer.bf16",
     "trainer.max_tokens_per_gpu",
 )
 _MOST_DEFAULT_THREADS = 16
@@ -100,7 +109,7 @@ def intend(command: Command, state: State) -> Intent:
     return intent
 
 
-def make_plan(intent: Intent, state: State, data_folder: Path) -> Plan:
+def make_plan(intent: Intent, state: State, data_folder: Path, *, sketch: bool = False) -> Plan:
     """Finds the model, and copies the data into `data_folder`."""
     config, before = intent.config, state.plan
     if before and config.data.path == before.settings["data.path"] and not os.path.exists(config.data.path):
@@ -110,7 +119,7 @@ def make_plan(intent: Intent, state: State, data_folder: Path) -> Plan:
     if before and _has_work(state) and digest != before.data_digest:
         folder.remove(data_folder.glob(f"{digest}.*"))
         raise _changed(f"The data in {config.data.path} has changed since this run began.")
-    model = find_model(config.model, before.model if before else None)
+    model = find_model(config.model, before.model if before else None, sketch=sketch)
     if before and _has_work(state) and model.fingerprint != before.model.fingerprint:
         raise _changed(f"The model {config.model} is not the one that this run began with ({before.model.name}).")
     return Plan(configs.flat(config), intent.given, intent.config_folder, intent.address, model, digest)

@@ -19,21 +19,24 @@ from orchestrator.config import Config
 from orchestrator.placement import Demand
 from workers import plugins
 from workers.checkup import Finding, Survey, versions
+from workers.engines.config import EngineConfig
 from workers.forking import spare
 from workers.forking.child import Child, ChildFailed
 from workers.forking.wire import Spec
 from workers.layout import Layout
 from workers.models.source import Model, ModelFacts
+from workers.trainers.config import TrainerConfig
 
 _TRIES = 3
 _PROCESS_BYTES = 100 * 2**20
+_SERVER_BYTES = 2 * 2**30
 
 
 def make_survey(layout: Layout, config: Config | None, *, thorough: bool = False) -> Survey:
-    engine_python = config.engine.python if config else None
     named = [config.model, plugins.split(config.reward.path)[0] if config.reward.path else ""] if config else []
+    backends = (config.engine, config.trainer) if config else (EngineConfig(), TrainerConfig())
     return Survey(
-        str(layout.root), str(layout.marker), tuple(filter(os.path.isabs, named)), versions(), engine_python, thorough
+        str(layout.root), str(layout.marker), tuple(filter(os.path.isabs, named)), versions(), *backends, thorough
     )
 
 
@@ -56,14 +59,14 @@ async def check_reward(config: Config, layout: Layout) -> None:
 class EarlySpare:
     """A spare for the launcher's own questions. The node's agent goes on using it."""
 
-    def __init__(self, launch: str, model: Model, layout: Layout) -> None:
-        self._launch, self._model, self._layout = launch, model, layout
+    def __init__(self, launch: str, model: Model, config: Config, layout: Layout) -> None:
+        self._launch, self._model, self._trainer, self._layout = launch, model, config.trainer.rank_class, layout
         self._start()
 
     async def inspect(self, config: Config) -> tuple[ModelFacts, bool]:
         """The model's facts, and whether torch sees a GPU here."""
         try:
-            args = self._model, config.data.apply_chat_template
+            args = self._model, config.data.apply_chat_template, config.trainer
             return await self.ask(config, "workers.models.inspection:Inspection", args, "report")
         except ChildFailed as error:
             raise Refusal(
@@ -91,7 +94,7 @@ class EarlySpare:
     def _start(self) -> None:
         log = self._layout.log("spare")
         self._offset = log.stat().st_size if log.exists() else 0
-        self._process: subprocess.Popen[bytes] = spare.start(self._launch, self._model.family, log)
+        self._process: subprocess.Popen[bytes] = spare.start(self._launch, self._model.family, self._trainer, log)
 
 
 async def _ask(
@@ -129,9 +132,18 @@ def place(config: Config, cluster: Cluster, *, has_cuda: bool) -> tuple[Config, 
 
 def memory_needed(config: Config, facts: ModelFacts) -> int:
     """Host memory, over all nodes, with one snapshot a rank. A second is kept where it fits."""
-    ranks, engines = config.trainer.world_size, config.engine.count
-    computing = (ranks + engines) * facts.weight_bytes if config.device != "cuda" else 0
-    return ranks * facts.snapshot_bytes + computing + (ranks + engines + config.rollout.workers) * _PROCESS_BYTES
+    trainer, engine, form = config.trainer, config.engine, config.engine.form(config.device)
+    ranks, engines = trainer.world_size, 0 if engine.urls else engine.count
+    need = ranks * facts.snapshot_bytes // trainer.shards + (ranks + engines + config.rollout.workers) * _PROCESS_BYTES
+    need += 0 if trainer.needs_no_packing(form) else packed_bytes(config, facts)
+    need += engine.gpus * _SERVER_BYTES * form.foreign
+    if config.device != "cuda":
+        need += (ranks + engines) * facts.weight_bytes + facts.snapshot_bytes * trainer.sharded
+    return need
+
+
+def packed_bytes(config: Config, facts: ModelFacts) -> int:
+    return facts.weight_bytes // (1 if config.engine.dtype_on(config.device) == "float32" else 2)
 
 
 def disk_needed(config: Config, facts: ModelFacts) -> int:

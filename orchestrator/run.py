@@ -12,19 +12,20 @@ from health.faults import Fault
 from health.view import Phase
 from orchestrator import events, folder, metrics_file, policy
 from orchestrator.config import Config
+from orchestrator.engines import Engines
 from orchestrator.fleet import Fleet
 from orchestrator.journal import Journal
 from orchestrator.state import State
 from orchestrator.trainers import Trainers
 from orchestrator.trends import Trends
 from orchestrator.troubles import Trouble, TroubleError, settled
+from orchestrator.turns import Turns
 from orchestrator.worker import Worker
 from workers.context import Context
-from workers.engines.messages import Endpoint, Update
 from workers.rollout.messages import Assignment, Harvest
 from workers.samples import Batch, WeightVersion
 from workers.shell import Notice
-from workers.trainers.messages import Lesson
+from workers.trainers.messages import Lesson, Packed
 
 
 class Run:
@@ -34,9 +35,11 @@ class Run:
         self.config = config
         self._context, self._journal, self._fleet, self._trends, self._tasks = context, journal, fleet, trends, tasks
         self._layout = context.layout
-        self._rollouts, self._engines = fleet.of("rollout"), fleet.of("engine_actor")
-        self._ranks = fleet.of("trainer_actor")
-        self._trainers = Trainers(self._ranks, self._layout, lambda: journal.state, journal.append)
+        self._rollouts, self._ranks = fleet.of("rollout"), fleet.of("trainer_actor")
+        self._trainers = Trainers(self._ranks, config.trainer, self._layout, lambda: journal.state, journal.append)
+        engine = config.engine.shrunk(journal.state.shrunk.get("engine", 0))
+        self._engines = Engines(fleet.of("engine_actor"), engine, context, self._trainers)
+        self._turns = Turns(fleet.colocated, {"engines": self._engines.rest, "trainers": self._release_trainers})
         self._synced = asyncio.Event()
         self._saving: asyncio.Task[None] | None = None
         self._saving_steps = journal.state.saved_steps
@@ -45,9 +48,15 @@ class Run:
     def state(self) -> State:
         return self._journal.state
 
+    @property
+    def _weights(self) -> WeightVersion:
+        assert self.state.weights is not None
+        return self.state.weights
+
     def begin(self) -> list[asyncio.Task[Any]]:
         """Starts bringing every part into order. Each step waits only for the parts that it uses."""
         metrics_file.write_last(self._layout, self.state)
+        self._inherited = self._tasks.create_task(self._inherit_all())
         self._restored = self._tasks.create_task(self._restore())
         self._rollouts_up = self._tasks.create_task(self._start_all(self._rollouts))
         self._engines_up = self._tasks.create_task(self._start_engines())
@@ -56,17 +65,17 @@ class Run:
 
     async def update_weights(self) -> WeightVersion:
         """Only engines that hold the committed weights are given requests."""
-        await asyncio.gather(self._engines_up, self._rollouts_up)
-        servers, weights = await self._start_engines(), self.state.weights
-        if weights is None or any(held != weights.digest for _, held in servers):
-            await self._restored
-            weights = self.state.weights
-            assert weights is not None
-            self._enter("sync")
-            await asyncio.gather(*(self._load(engine, weights) for engine in self._engines))
-        await asyncio.gather(*(rollout.call("route", [s for s, _ in servers]) for rollout in self._rollouts))
+        packed = await self._pack() if self._turns.holder == "trainers" else None
+        await self._turns.give("engines")
+        await self._rollouts_up
+        await self._engines.muster(all_of_them=self._turns.shared)
+        if not self._engines.hold(self.state.weights):
+            packed = packed or await self._pack()
+            await self._turns.give("engines")
+            await self._engines.load(self._weights, packed)
+        await asyncio.gather(*(rollout.call("route", self._engines.endpoints) for rollout in self._rollouts))
         self._synced.set()
-        return weights
+        return self._weights
 
     async def generate(self, weights: WeightVersion) -> None:
         self._enter("generate")
@@ -87,7 +96,7 @@ class Run:
         self._journal.append(events.Stored(batch), *(settled(n, self.state, self._context.launch) for n in notices))
 
     async def train(self, rollout_id: int) -> None:
-        await self._restored
+        await self._ready_to_compute()
         self._enter("train")
         began, batch, before, trainer = time.monotonic(), self.state.batch, self.state.weights, self.config.trainer
         assert batch is not None and before is not None
@@ -128,7 +137,7 @@ class Run:
             self._saving, self._saving_steps = self._tasks.create_task(self.checkpoint(state.weights)), state.steps
 
     async def save(self) -> None:
-        await self._restored
+        await self._ready_to_compute()
         self._enter("checkpoint")
         if self._saving:
             await self._saving
@@ -145,16 +154,36 @@ class Run:
 
     def recycle_leakers(self) -> None:
         if leakers := self._trends.leakers():
-            raise TroubleError(Trouble(leakers[0], needs="restart worker"))
+            raise TroubleError(Trouble(leakers[0]))
 
     def _enter(self, phase: Phase) -> None:
         if self.state.phase != phase:
             self._journal.append(events.Entered(phase), durable=False)
 
     async def _restore(self) -> None:
-        await asyncio.gather(*(self._inherit(rank) for rank in self._ranks))
-        await self._trainers.restore()
+        await self._inherited
+        await self._trainers.restore(lambda: self._turns.wait_for("trainers"))
         await self.save_if_due()
+
+    async def _ready_to_compute(self) -> None:
+        await self._turns.give("trainers")
+        await self._restored
+
+    async def _release_trainers(self) -> None:
+        await self._inherited
+        await self._trainers.release()
+
+    async def _pack(self) -> Packed:
+        """On shared GPUs, one engine's restart must not put the others to sleep if that can be helped."""
+        weights = self.state.weights
+        if self._turns.holder == "engines" and weights and (packed := await self._trainers.packed(weights)):
+            return packed
+        await self._ready_to_compute()
+        self._enter("sync")
+        return await self._trainers.pack(self._weights, self._engines.form)
+
+    async def _inherit_all(self) -> None:
+        await asyncio.gather(*map(self._inherit, self._ranks))
 
     async def _inherit(self, rank: Worker) -> None:
         await rank.hosted.wait()
@@ -169,10 +198,10 @@ class Run:
     async def _start_all(self, workers: Sequence[Worker]) -> None:
         await asyncio.gather(*(worker.call("start") for worker in workers))
 
-    async def _start_engines(self) -> list[tuple[Endpoint, str | None]]:
-        most = max(1, self.config.engine.max_running_requests >> self.state.shrunk.get("engine", 0))
-        config = structs.replace(self.config.engine, max_running_requests=most)
-        return await asyncio.gather(*(engine.call("start", config) for engine in self._engines))
+    async def _start_engines(self) -> None:
+        if self._turns.shared and not await self._engines.are_up():
+            await self._turns.wait_for("engines")
+        await self._engines.start()
 
     async def _heal(self, generating: bool) -> None:
         await self._start_all(self._fleet.of("agent"))
@@ -182,14 +211,6 @@ class Run:
             await self._synced.wait()
         if any(incident.recovered_at is None for incident in self.state.incidents) and not self._fleet.troubles:
             self._journal.append(events.Recovered())
-
-    async def _load(self, engine: Worker, weights: WeightVersion) -> None:
-        path = await self._trainers.publish(weights, engine.identity.machine)
-        if fault := await engine.call("load", Update(path, weights.digest)):
-            await self._trainers.verify(weights, fault)
-            folder.remove(self._layout.exchange.glob("weights-*"))
-            server = engine.processes[-1]
-            raise TroubleError(Trouble(Notice(structs.replace(fault, kind="engine").of(server), server)))
 
     def _check_budget(self, aside: list[Fault]) -> None:
         counts, share = [*self.state.set_aside, len(aside)], self.config.reward.max_set_aside

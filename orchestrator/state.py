@@ -147,7 +147,7 @@ class State(Struct):
             case events.Rewound():
                 self._rewind(event.steps)
             case events.Diverged():
-                self.exact = False
+                self.exact, self.pretrained = False, None  # On another layout, the same weights have another digest.
             case events.Noticed():
                 self._note(event.incident)
             case events.Recovered():

@@ -23,6 +23,7 @@ from orchestrator.run import Run
 from orchestrator.trends import Trends
 from orchestrator.troubles import Interrupted, Trouble, TroubleError, judge, save_stacks
 from workers.context import Context
+from workers.engines.messages import Terms
 from workers.forking import wire
 from workers.rollout.messages import RolloutSetup
 from workers.shell import Notice, first_error
@@ -34,7 +35,6 @@ class Supervisor:
     def __init__(self, identity: Process, context: Context, _: str, brief: Brief) -> None:
         self._identity, self._context, self._brief, self._config = identity, context, brief, brief.config
         self._trends = Trends(context.health.max_leak_mib * 2**20)
-        self._stopping = asyncio.Event()
         self._run: Run | None = None
         self._life = asyncio.create_task(self._live())
 
@@ -75,14 +75,16 @@ class Supervisor:
     async def _supervise(self) -> Ending:
         fleet, node_id, blind = self._fleet, ray.get_runtime_context().get_node_id(), 0
         while True:
-            while fleet.troubles and not self._stopping.is_set():
+            while fleet.troubles and not fleet.closing:
                 if (incident := await self._react(fleet.troubles.popleft())).action == "stop":
                     return Ending(fault=incident.fault, journalled=True)
-            if self._stopping.is_set():
+            if fleet.closing:
                 return Ending()
             fleet.troubled.clear()
             fleet.turn = (fleet.turn[0], fleet.turn[1] + 1)
-            fleet.hire(node_id)
+            if not await fleet.hire(node_id):
+                await fleet.troubled.wait()
+                continue
             steps = self._journal.state.steps
             attempt, alarm = asyncio.create_task(self._attempt()), asyncio.create_task(fleet.troubled.wait())
             try:
@@ -146,7 +148,8 @@ class Supervisor:
 
     async def _save_what_fits(self) -> None:
         """A checkpoint only spares the next launch a replay, so it gets part of the grace period and no more."""
-        if self._run and (ranks := self._fleet.of("trainer_actor")) and ranks[0].index == 0 and ranks[0].pulse:
+        heard = {rank.index for rank in self._fleet.of("trainer_actor") if rank.pulse}
+        if self._run and heard.issuperset(range(self._config.trainer.shards)):
             with contextlib.suppress(TimeoutError, Interrupted, TroubleError):
                 saving = self._run.checkpoint(self._journal.state.weights)
                 await asyncio.wait_for(saving, self._context.health.grace_period / 2)
@@ -154,7 +157,7 @@ class Supervisor:
     async def _obey(self, reader: asyncio.StreamReader) -> None:
         while (order := await wire.read(reader)) and not order.stop:
             self._journal.append(*order.events)
-        self._stopping.set()  # The launcher has asked, or has gone.
+        self._fleet.closing = True  # The launcher has asked, or has gone.
         self._fleet.troubled.set()
 
     async def _beat(self, writer: asyncio.StreamWriter) -> None:
@@ -175,8 +178,10 @@ class Supervisor:
         config, plan = self._config, self._journal.state.plan
         assert plan is not None
         setup = RolloutSetup(config.rollout, config.data, plan.data_digest, config.reward, msgspec.to_builtins(config))
+        terms = Terms(colocated=self._brief.demands["trainer_actor"].seats > 0, rounds=config.trainer.bf16)
         return {
+            "agent": Role("workers.agent:Agent", (config.trainer.rank_class,)),
             "rollout": Role("workers.rollout.worker:RolloutWorker", (setup,)),
-            "engine_actor": Role("workers.engines.host:EngineHost", ()),
+            "engine_actor": Role(config.engine.host_class, (terms,)),
             "trainer_actor": Role("workers.trainers.host:TrainerHost", (config.trainer, config.rollout.temperature)),
         }

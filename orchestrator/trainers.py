@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn, Protocol
 
 from msgspec import structs
@@ -13,10 +13,12 @@ from orchestrator import events, folder
 from orchestrator.events import Event
 from orchestrator.state import State
 from orchestrator.troubles import Trouble, TroubleError
+from workers.engines.messages import Endpoint
 from workers.layout import Layout
 from workers.samples import WeightVersion
 from workers.shell import Notice
-from workers.trainers.messages import Holding, Lesson, Outcome
+from workers.trainers.config import TrainerConfig
+from workers.trainers.messages import Checkpoint, Form, Holding, Lesson, Outcome, Packed, Sums, digest_of
 
 
 class Rank(Protocol):
@@ -26,15 +28,22 @@ class Rank(Protocol):
 
 
 class Trainers:
-    def __init__(self, ranks: Sequence[Rank], layout: Layout, state: Callable[[], State], record: Callable[..., None]):
-        self._ranks, self._layout, self._state, self._record = ranks, layout, state, record
+    def __init__(
+        self,
+        ranks: Sequence[Rank],
+        config: TrainerConfig,
+        layout: Layout,
+        state: Callable[[], State],
+        record: Callable[..., None],
+    ) -> None:
+        self._ranks, self._config, self._layout, self._state, self._record = ranks, config, layout, state, record
 
-    async def restore(self) -> None:
-        """Leaves ranks that are whole and in one group alone, even in the middle of a step."""
-        holdings, want = await self._start(), self._state().weights
-        groups = {holding.group for holding in holdings}
-        if len(groups) == 1 and None not in groups and all(want in self._usable(holding) for holding in holdings):
+    async def restore(self, turn: Callable[[], Awaitable[object]] | None = None) -> None:
+        """Leaves ranks that are whole alone, even in the middle of a step. Others wait for their `turn` on the GPUs."""
+        if await self._are_whole():
             return
+        if turn:
+            await turn()
         await self._all("leave")
         holdings = await self._start()
         folder.remove(self._layout.exchange.glob("group-*"))
@@ -49,20 +58,35 @@ class Trainers:
 
     async def train(self, version: WeightVersion, lesson: Lesson) -> list[Outcome]:
         outcomes: list[Outcome | Fault] = await asyncio.gather(*(r.call("train", version, lesson) for r in self._ranks))
-        faults = [(rank, fault) for rank, fault in zip(self._ranks, outcomes, strict=True) if isinstance(fault, Fault)]
-        if faults:
-            await self._explain(*min(faults, key=lambda pair: pair[1].kind == "connection"), version)
+        if setback := _first_cause(self._ranks, outcomes):
+            await self._explain(*setback, version)
         done = [outcome for outcome in outcomes if isinstance(outcome, Outcome)]
         if len({outcome.weights for outcome in done}) > 1:
             await self._all("forget")
             self._raise(self._ranks[0], Fault("numerical", "the ranks' weights differ after a step"), roll_back=True)
         return done
 
-    async def publish(self, version: WeightVersion, machine: str) -> str:
-        rank = min(self._ranks, key=lambda rank: rank.processes[0].machine != machine)
-        if isinstance(path := await rank.call("publish", version, machine), Fault):
+    async def release(self) -> None:
+        if not await self._are_whole():
+            await self._all("leave")
+        await self._all("release")
+
+    async def pack(self, version: WeightVersion, form: Form) -> Packed:
+        return (await self._all("pack", version, form))[0]
+
+    async def packed(self, version: WeightVersion) -> Packed | None:
+        """What has been packed already, which takes no GPU."""
+        return await self._ranks[0].call("packed", version)
+
+    async def publish(self, version: WeightVersion, form: Form, packed: Packed, machine: str) -> str:
+        holders = self._ranks if self._config.needs_no_packing(form) else self._ranks[:1]
+        rank = min(holders, key=lambda rank: rank.processes[0].machine != machine)
+        if isinstance(path := await rank.call("publish", version, form, packed.checksum, machine), Fault):
             self._raise(rank, path, roll_back=True)
         return str(path)
+
+    async def broadcast(self, version: WeightVersion, engines: list[Endpoint]) -> Fault | None:
+        return await self._ranks[0].call("broadcast", version, engines)
 
     async def verify(self, version: WeightVersion, fault: Fault) -> None:
         """Rolls back, giving `fault` as the symptom, if the state in any rank's memory has been harmed."""
@@ -71,9 +95,16 @@ class Trainers:
                 self._raise(rank, structs.replace(fault, cause=f"{fault.cause}; its state is tainted"), roll_back=True)
 
     async def save(self, version: WeightVersion, name: str) -> events.Saved | None:
-        if isinstance(checkpoint := await self._ranks[0].call("save", version, name), Fault):
-            self._raise(self._ranks[0], checkpoint, roll_back=True)
-        return events.Saved(checkpoint) if checkpoint else None
+        sums: list[Sums] = await self._all("save", version, name, ranks=self._ranks[: self._config.shards])
+        if not all(sums):
+            return None
+        optimizer = digest_of([each.optimizer for each in sums])
+        return events.Saved(Checkpoint(name, version, optimizer, tuple(sums) if len(sums) > 1 else ()))
+
+    async def _are_whole(self) -> bool:
+        holdings, want = await self._start(), self._state().weights
+        groups = {holding.group for holding in holdings}
+        return len(groups) == 1 and None not in groups and all(want in self._usable(holding) for holding in holdings)
 
     def _usable(self, holding: Holding) -> list[WeightVersion | None]:
         return [*holding.versions, *([holding.stepping_from] if self._state().batch else [])]
@@ -90,6 +121,8 @@ class Trainers:
             state.pretrained if state.replays_from_pretrained else None
         }
         held = [version for holding in holdings for version in holding.versions if version in committed]
+        if self._config.sharded:  # No rank can stand in for another.
+            held = [version for version in held if all(version in holding.versions for holding in holdings)]
         if not held or (version := max(held, key=lambda version: version.steps)).steps < state.saved_steps:
             return None
         holders = [version in holding.versions for holding in holdings]
@@ -101,8 +134,10 @@ class Trainers:
         state = self._state()
         if state.checkpoints:
             checkpoint = state.checkpoints[-1]
-            await self._all("load", checkpoint, cure=events.Lost(checkpoint.name))
-            return checkpoint.weights
+            await self._all("check", checkpoint, cure=events.Lost(checkpoint.name))
+            if len(versions := set(await self._all("load", checkpoint))) > 1:
+                self._raise(self._ranks[0], Fault("checkpoint", "the ranks read it differently"), roll_back=True)
+            return versions.pop()
         if not state.replays_from_pretrained:
             advice = "Restore a checkpoint from a backup, or start over on purpose with `slime-run resume --from 0`."
             self._raise(self._ranks[0], Fault("checkpoint", "no whole checkpoint is left", "", advice, retryable=False))
@@ -122,14 +157,19 @@ class Trainers:
             self._raise(rank, fault, events.Rewound(version.steps), roll_back=True)
         self._raise(rank, fault)
 
-    async def _all(self, method: str, *args: Any, cure: Event | None = None) -> list[Any]:
-        answers = await asyncio.gather(*(rank.call(method, *args) for rank in self._ranks))
-        for rank, answer in zip(self._ranks, answers, strict=True):
-            if isinstance(answer, Fault):
-                self._raise(rank, answer, *([cure] if cure else []), roll_back=answer.kind == "checkpoint")
+    async def _all(self, method: str, *args: Any, cure: Event | None = None, ranks: Sequence[Rank] = ()) -> list[Any]:
+        answers = await asyncio.gather(*(rank.call(method, *args) for rank in ranks or self._ranks))
+        if setback := _first_cause(ranks or self._ranks, answers):
+            self._raise(*setback, *([cure] if cure else []), roll_back=setback[1].kind == "checkpoint")
         return answers
 
     def _raise(self, rank: Rank, fault: Fault, *cure: Event, roll_back: bool = False) -> NoReturn:
         process = rank.processes[-1]
         fault = structs.replace(fault.of(process), role="trainer")
-        raise TroubleError(Trouble(Notice(fault, process), "roll back" if roll_back else None, cure))
+        raise TroubleError(Trouble(Notice(fault, process, needs="roll back" if roll_back else None), cure))
+
+
+def _first_cause(ranks: Sequence[Rank], answers: Sequence[object]) -> tuple[Rank, Fault] | None:
+    """One rank's fault breaks the others' connections."""
+    faults = [(rank, fault) for rank, fault in zip(ranks, answers, strict=True) if isinstance(fault, Fault)]
+    return min(faults, key=lambda pair: pair[1].kind == "connection", default=None)

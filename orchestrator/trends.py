@@ -36,7 +36,7 @@ class Trends:
                 self._growth[process] = first, now, (streak := streak + 1 if now > last else 0)
                 if streak > _STEPS and now - first > max(self._max_leak, first):
                     fault = Fault("memory", f"it leaks: its memory has grown from {size(first)} to {size(now)}")
-                    found.append(Notice(fault.of(process), process))
+                    found.append(Notice(fault.of(process), process, needs="restart worker"))
         return found
 
     def stragglers(self, ranks: list[Process], outcomes: list[Outcome]) -> Iterator[Notice]:

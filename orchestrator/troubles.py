@@ -21,8 +21,6 @@ _KEPT_STACKS = 20
 
 class Trouble(NamedTuple):
     notice: Notice
-    needs: Action | None = None
-    """The only action that can help, if there is one."""
     cure: tuple[Event, ...] = ()
     """Journalled with the incident, unless the run stops."""
 
@@ -42,7 +40,7 @@ def judge(
 ) -> Incident:
     notice, fault = trouble.notice, trouble.notice.fault
     history = [incident for incident in state.incidents if incident.launch == launch]
-    action, reason = policy.decide(fault, state.steps, history, needs=trouble.needs, elsewhere=elsewhere)
+    action, reason = policy.decide(fault, state.steps, history, needs=notice.needs, elsewhere=elsewhere)
     if action == "stop" and fault.retryable:
         fault, reason = structs.replace(fault, cause=f"{fault.cause} ({reason})", retryable=False), ""
     detected_at = min(time.time(), notice.detected_at)  # Another node's clock may be ahead.
@@ -58,13 +56,15 @@ def settled(notice: Notice, state: State, launch: str) -> Noticed:
     )
 
 
-def hang(process: Process, cause: str) -> Notice:
+def hang(process: Process, cause: str, needs: Action | None = None) -> Notice:
     fault = Fault("hang", cause, advice="The incident names a file with the Python stacks.").of(process)
-    return Notice(fault, process, id=f"hang/{process.machine}/{process.pid}/{process.started}")
+    return Notice(fault, process, needs=needs, id=f"hang/{process.machine}/{process.pid}/{process.started}")
 
 
-def frozen(process: Process, config: HealthConfig) -> Notice:
-    return hang(process, f"frozen: it has not run for {config.frozen_timeout:g} s")
+def frozen(process: Process, config: HealthConfig, whole: Process | None = None) -> Notice:
+    """`whole` is the server that it is a part of."""
+    who = "it" if whole in (None, process) else f"its {process.role}"
+    return hang(whole or process, f"frozen: {who} has not run for {config.frozen_timeout:g} s")
 
 
 def save_stacks(layout: Layout, culprit: Process, stacks: str) -> str | None:

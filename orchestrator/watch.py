@@ -41,7 +41,8 @@ class Watch:
         for worker in workers:
             if worker.identity in gone & before:  # Ray has had a tick in which to say why.
                 worker.died()
-            yield from (frozen(process, self._config) for process in worker.processes if process in still)
+            for process in still.intersection(worker.processes):
+                yield frozen(process, self._config, worker.processes[-1] if process.foreign else None)
 
     def _silent(self, workers: list[Worker]) -> Iterator[Notice]:
         config, patience = self._config, ticks(1.5 * self._config.frozen_timeout)
@@ -76,5 +77,5 @@ class Watch:
             if not culprits:
                 cause = f"its ranks have waited for one another for {self._config.stall_timeout:g} s or more"
                 absent = next((pulse for pulse in pulses if pulse.activity == "idle"), pulses[0])
-                yield Trouble(hang(absent.processes[-1], cause), needs="restart group")
+                yield Trouble(hang(absent.processes[-1], cause, "restart group"))
             yield from (Trouble(hang(process, cause)) for process in culprits)

@@ -32,7 +32,9 @@ class Worker:
     def __init__(self, employer: Employer, name: str, handle: Any, known: list[Process]) -> None:
         """`known` is what the journal says its processes are, in case it never answers."""
         self.name, self.handle, self.processes = name, handle, known
-        _, self.role, index, self.pinned_to, _ = name.split("/")
+        _, self.role, index, self.seat, _ = name.split("/", 4)
+        self.pinned_to, _, self.gpu = self.seat.partition(":")
+        """The node that it must be on, and the GPU there that it shares with an engine."""
         self.index = int(index)
         self.birth: actors.Birth | None = None
         self.pulse: Pulse | None = None
@@ -43,8 +45,8 @@ class Worker:
         self._employer = employer
 
     @staticmethod
-    def make_name(launch: str, role: str, index: int, node_id: str = "") -> str:
-        return f"{launch}/{role}/{index}/{node_id}/{secrets.token_hex(4)}"
+    def make_name(launch: str, role: str, index: int, seat: str = "") -> str:
+        return f"{launch}/{role}/{index}/{seat}/{secrets.token_hex(4)}"
 
     @property
     def identity(self) -> Process:

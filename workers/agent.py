@@ -16,8 +16,10 @@ from workers.shell import Notice, Shell
 
 
 class Agent(Shell):
-    def __init__(self, identity: Process, context: Context, address: str) -> None:
+    def __init__(self, identity: Process, context: Context, address: str, trainer: str) -> None:
+        """`trainer` is the class that the spare is to have imported."""
         super().__init__(identity, context, address)
+        self._trainer = trainer
         self._spare: Process | None = None
         self._keeping: asyncio.Task[None] | None = None
         self._starting = asyncio.Lock()
@@ -60,7 +62,9 @@ class Agent(Shell):
         context, index = self.context, self.identity.index
         while not (found := spare.find(context.launch)):
             try:
-                own = spare.start(context.launch, context.model.family, context.layout.log("spare", index))
+                own = spare.start(
+                    context.launch, context.model.family, self._trainer, context.layout.log("spare", index)
+                )
             except OSError as error:
                 if not spare.is_taken(error):
                     raise

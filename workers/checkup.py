@@ -9,19 +9,23 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 from msgspec import Struct, field
 
 from health import limits
 from health.diagnosis import of_exit
 from health.text import size
+from workers.engines.config import EngineConfig
+from workers.trainers.config import TrainerConfig
 
 _ENGINE_MODULES = ("slime_run", "msgspec", "psutil", "xxhash", "torch", "transformers", "safetensors", "aiohttp")
 _OTHER_MODULES = ("httpx_aiohttp", "math_verify", "tenacity", "ray")
 _IMPORT = "import sys\nfor name in sys.argv[1:]: __import__(name)"
-_FIND = "import importlib.util as u, sys\nfor name in sys.argv[1:]: u.find_spec(name) or __import__(name)"
+_FIND = "import importlib.util as u, sys\nfor name in sys.argv[1:]: u.find_spec(name.split('.')[0]) or __import__(name)"
 _MUST_AGREE = ("slime-run", "torch", "transformers")
 _FEWEST_DESCRIPTORS, _AMPLE_DESCRIPTORS = 200, 4096
 _RAY_SHARED_BYTES = 100 * 2**20
@@ -42,7 +46,8 @@ class Survey(Struct, frozen=True):
     """A file in it, which a node that sees the same folder sees too."""
     files: tuple[str, ...]
     versions: dict[str, str]
-    engine_python: str | None
+    engine: EngineConfig
+    trainer: TrainerConfig
     thorough: bool
     """Whether to import the libraries, which takes seconds. A launch finds that out as its spares start."""
 
@@ -54,10 +59,11 @@ def versions() -> dict[str, str]:
 def check_node(survey: Survey) -> list[Finding]:
     free = limits.available_memory()
     memory = Finding("memory", "ok", f"{size(free)} free, within the cgroup's limit", amount=free)
-    return [*_imports(survey), _descriptors(), _shared_memory(), memory, _folder(survey), *_files(survey), _proxies()]
+    machine = [*_imports(survey), _descriptors(), _shared_memory(), memory]
+    return [*machine, _folder(survey), *_files(survey), _proxies(), *_servers(survey.engine.urls)]
 
 
-def _import_failure(python: str, modules: Sequence[str], *, thorough: bool) -> Iterator[Finding]:
+def _import_failure(python: str, modules: Sequence[str], advice: str, *, thorough: bool) -> Iterator[Finding]:
     code = _IMPORT if thorough else _FIND
     try:
         done = subprocess.run([python, "-P", "-c", code, *modules], capture_output=True, text=True, errors="replace")
@@ -66,14 +72,20 @@ def _import_failure(python: str, modules: Sequence[str], *, thorough: bool) -> I
     else:
         if done.returncode:
             cause = of_exit(done.returncode, done.stderr).cause
-            yield Finding("imports", "failed", f"in {python}: {cause}. Install slime-run for it.")
+            yield Finding("imports", "failed", f"in {python}: {cause}. {advice}")
 
 
 def _imports(survey: Survey) -> Iterator[Finding]:
-    failures = list(_import_failure(sys.executable, (*_ENGINE_MODULES, *_OTHER_MODULES), thorough=survey.thorough))
-    if survey.engine_python:
-        failures += _import_failure(survey.engine_python, _ENGINE_MODULES, thorough=survey.thorough)
-    if failures:
+    engine, plain = survey.engine, "Install slime-run for it."
+    needs: list[tuple[str, Sequence[str], str]] = [(sys.executable, (*_ENGINE_MODULES, *_OTHER_MODULES), plain)]
+    if survey.trainer.backend == "megatron":
+        needs.append((sys.executable, ["megatron.core"], "Install slime-run's extra `megatron`."))
+    if engine.backend != "embedded" and not engine.urls:
+        advice = f"Set engine.python to the interpreter of an environment that has {engine.backend}."
+        needs.append((engine.python or sys.executable, [engine.backend], advice))
+    elif engine.python:
+        needs.append((engine.python, _ENGINE_MODULES, plain))
+    if failures := [failure for need in needs for failure in _import_failure(*need, thorough=survey.thorough)]:
         yield from failures
         return
     here = versions()
@@ -121,6 +133,24 @@ def _files(survey: Survey) -> Iterator[Finding]:
     for path in survey.files:
         if not os.access(path, os.R_OK):
             yield Finding("files", "failed", f"it cannot read {path}. Put that where all nodes can.")
+
+
+def _servers(urls: Sequence[str]) -> Iterator[Finding]:
+    def refusal(url: str) -> str | None:
+        parts = urlsplit(url)
+        try:
+            socket.create_connection(
+                (parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)), 3
+            ).close()
+        except OSError as error:
+            return f"nothing answers at {url}: {error.strerror or error}."
+        return None
+
+    with ThreadPoolExecutor(32) as pool:
+        silent = list(filter(None, pool.map(refusal, urls)))
+    yield from (Finding("engines", "failed" if len(silent) == len(urls) else "warning", text) for text in silent)
+    if urls and not silent:
+        yield Finding("engines", "ok", "each of engine.urls answers")
 
 
 def _proxies() -> Finding:

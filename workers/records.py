@@ -2,13 +2,14 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
 import xxhash
 
 Bytes = bytes | memoryview
+CHUNK = 2**24
 
 
 def checksum(chunks: Iterable[Bytes]) -> str:
@@ -16,6 +17,19 @@ def checksum(chunks: Iterable[Bytes]) -> str:
     for chunk in chunks:
         digest.update(chunk)
     return digest.hexdigest()
+
+
+def is_intact(path: Path, expected: str, on_progress: Callable[[], None] = lambda: None) -> bool:
+    def chunks() -> Iterator[bytes]:
+        with path.open("rb") as file:
+            while chunk := file.read(CHUNK):
+                yield chunk
+                on_progress()
+
+    try:
+        return checksum(chunks()) == expected
+    except FileNotFoundError:
+        return False
 
 
 def to_line(value: object) -> bytes:

@@ -36,6 +36,8 @@ class Notice(Struct, frozen=True):
     """What has been done about it already, if no decision is needed."""
     witness_of: Process | None = None
     """The notice is void if this process has been replaced: its own fault explains this one."""
+    needs: Action | None = None
+    """The only action that can help, if there is one."""
     detected_at: float = field(default_factory=time.time)
     id: str = field(default_factory=lambda: secrets.token_hex(8))
 
@@ -145,10 +147,7 @@ class Shell:
     ) -> Child:
         """Forks a child, or starts it in another interpreter, and constructs `target` in it."""
         spec = Spec(role, index, target, str(self.context.layout.log(role, index)), dict(os.environ), python=python)
-        child = await Child.start(spec, None if python else spare.address(self.context.launch), descriptors)
-        self.children[child.process] = child
-        self._changed.set()
-        child.ended.add_done_callback(lambda _: self._bury(child))
+        child = self.adopt(await Child.start(spec, None if python else spare.address(self.context.launch), descriptors))
         try:
             await child.call("__init__", *args)
         except ChildGone:
@@ -156,6 +155,12 @@ class Shell:
         except BaseException:
             await child.dismiss()
             raise
+        return child
+
+    def adopt(self, child: Child) -> Child:
+        self.children[child.process] = child
+        self._changed.set()
+        child.ended.add_done_callback(lambda _: self._bury(child))
         return child
 
     def on_death(self, child: Child, fault: Fault) -> None:

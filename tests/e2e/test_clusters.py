@@ -39,7 +39,7 @@ def test_a_failed_start_leaves_nothing_that_breaks_the_next(job, undisturbed, cl
         """
         class Missing:
             def find_spec(self, name, *_):
-                if name == "workers.engines.host":
+                if name == "workers.engines.embedded.host":
                     __import__("engine_patch_for_this_version")
         sys.meta_path.insert(0, Missing())
         """,

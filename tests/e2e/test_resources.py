@@ -13,15 +13,15 @@ from tests.support.runs import ROLLOUTS
 IN_TRAINERS = """
 if rank := sys.modules.get("workers.trainers.torch_rank"):
     import torch
-    real, backward, now = rank.response_log_probs, rank.TorchRank.backward, {{}}
+    real, backward, now = rank.TorchRank._log_probs, rank.TorchRank.backward, {{}}
     def noting(self, lesson, *args):
         now["rollout"] = int(lesson.shards[0].name.split("-")[1])
         return backward(self, lesson, *args)
-    def harmed(model, batch, temperature):
-        result, rollout = real(model, batch, temperature), now["rollout"]
+    def harmed(self, batch, temperature):
+        result, rollout = real(self, batch, temperature), now["rollout"]
         {harm}
         return result
-    rank.response_log_probs, rank.TorchRank.backward = harmed, noting
+    rank.TorchRank._log_probs, rank.TorchRank.backward = harmed, noting
 """
 
 
@@ -33,9 +33,7 @@ def in_trainers(job, harm):
 def test_one_oom_is_tried_again_unchanged(job, undisturbed):
     job.hold(2).launch("trainer.world_size=2")
     job.reach(2)
-    job.inject(
-        job.process("trainer", 1), "sys.modules['workers.trainers.torch_rank'].examples = lambda _: bytearray(2**50)"
-    )
+    job.inject(job.process("trainer", 1), "sys.modules['workers.trainers.rank'].examples = lambda _: bytearray(2**50)")
     job.finish_as(undisturbed("trainer.world_size=2"))
     assert job.incidents == [("trainer", "memory", "restart worker")]
 

@@ -130,7 +130,12 @@ class Job:
         """Lets the run go on until it is held at that rollout, and in good order."""
         self.hold(rollout_id)
         held = self.control / f"held-{rollout_id}"
-        return self.wait_for(lambda v: v.state == "running" and v.trained == rollout_id and held.exists() and _whole(v))
+
+        def is_there(view):
+            there = view.state == "running" and view.trained == rollout_id and held.exists()
+            return there and _whole(view, external=self.state.settings["engine.urls"])
+
+        return self.wait_for(is_there)
 
     def release(self):
         (self.control / "hold").unlink(missing_ok=True)
@@ -231,7 +236,8 @@ class Job:
     def tensors(self):
         """The final weights and optimizer state, read from the files themselves."""
         folder = self.layout.checkpoints / self.state.checkpoints[-1].name
-        return load_file(folder / "model.safetensors") | load_file(folder / "optimizer.safetensors")
+        shards = {path: path.stem.partition("-")[2] for path in folder.iterdir()}
+        return {key + shard: value for path, shard in shards.items() for key, value in load_file(path).items()}
 
     def differs_from(self, other):
         ours, theirs = self.tensors(), other.tensors()
@@ -268,8 +274,9 @@ def paused(process):
         processes.send(process, signal.SIGCONT)
 
 
-def _whole(view):
-    return {"agent", "spare", "trainer", "engine", "reward", "tokenizer"} <= {p.role for p in view.processes}
+def _whole(view, external):
+    needed = {"agent", "spare", "trainer", "reward", "tokenizer"} | (set() if external else {"engine"})
+    return needed <= {p.role for p in view.processes}
 
 
 def _timeless(row):

@@ -10,7 +10,7 @@ CHARACTERS = "0123456789 +?:QA\nabcdefg"
 TEMPLATE = "{% for m in messages %}Q:{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}A:{% endif %}"
 
 
-def make_model(folder, seed=0):
+def make_model(folder, seed=0, **shape):
     vocabulary = {token: number for number, token in enumerate(["<eos>", "<unk>", *CHARACTERS])}
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
     inner.decoder = tokenizers.decoders.Fuse()
@@ -29,6 +29,7 @@ def make_model(folder, seed=0):
         tie_word_embeddings=True,
         bos_token_id=None,
         eos_token_id=0,
+        **shape,
     )
     torch.manual_seed(seed)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)

@@ -14,9 +14,10 @@ from safetensors.torch import save_file
 from health.config import HealthConfig
 from tests.support.families import OPTIONS, tiny_config
 from workers.context import Context
-from workers.engines.client import EngineClient, EngineError
+from workers.engines.client import EngineError
 from workers.engines.config import EngineConfig
 from workers.engines.embedded import decoders
+from workers.engines.embedded.client import EmbeddedClient
 from workers.engines.embedded.sampling import sample
 from workers.engines.embedded.scheduler import Scheduler, Sequence
 from workers.engines.embedded.server import Server
@@ -32,7 +33,7 @@ def publish(config, seed, folder):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     tensors = weights.tensors_of(model)
     save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, path := folder / f"{seed}.bin")
-    return model, Update(str(path), weights.digest(tensors))
+    return model, Update(str(path), digest := weights.digest(tensors), digest)
 
 
 def requests(update, count, seed):
@@ -148,7 +149,7 @@ def test_the_server(assets, tmp_path):
         return result
 
     async def scenario():
-        client, replace = EngineClient(url, "secret"), msgspec.structs.replace
+        client, replace = EmbeddedClient(url, "secret"), msgspec.structs.replace
         assert await refusal(collect(client, request)) == 409
         await client.update_weights(first)
         short = replace(request, max_new_tokens=9)
@@ -156,7 +157,7 @@ def test_the_server(assets, tmp_path):
         assert await refusal(collect(client, replace(request, max_new_tokens=511))) == 400
         assert await refusal(collect(client, replace(request, input_ids=[999]))) == 400
         assert await refusal(collect(client, replace(request, input_ids=[]))) == 400
-        assert await refusal((stranger := EngineClient(url, "guess")).health()) == 401
+        assert await refusal((stranger := EmbeddedClient(url, "guess")).health()) == 401
 
         # The scheduler takes one step for each permit, so a request is surely under way when it is aborted.
         permits, step = threading.Semaphore(0), server._scheduler.step

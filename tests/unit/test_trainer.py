@@ -1,7 +1,6 @@
 """The trainer, against a plain computation that shares no code with it."""
 
 import itertools
-import os
 import random
 import shutil
 
@@ -25,7 +24,7 @@ from workers.store import write_shard
 from workers.trainers.batching import Example, advantages, micro_batches
 from workers.trainers.config import TrainerConfig
 from workers.trainers.messages import Lesson
-from workers.trainers.snapshot import OPTIMIZER_FILE, Slot
+from workers.trainers.snapshot import Slot
 from workers.trainers.torch_rank import TorchRank
 
 TEMPERATURE = 0.8
@@ -67,8 +66,9 @@ def new_rank(home, model, config, slot_count, monkeypatch):
         str(home), "", "", find_model(str(model)), ModelFacts(512, (), 0), 0, True, "cpu", HealthConfig(), {}
     )
     slots = [Slot(number, lambda: None) for number in range(slot_count)]
-    monkeypatch.setattr(owner, "descriptors", [fd for slot in slots for fd in slot.descriptors.values()])
-    (rank := TorchRank(context, config, TEMPERATURE, 0)).load_pretrained(0)
+    monkeypatch.setattr(owner, "descriptors", [-1, *(fd for slot in slots for fd in slot.descriptors)])
+    (rank := TorchRank(context, config, TEMPERATURE, 0)).join("", "127.0.0.1")
+    rank.load_pretrained(0)
     return rank, slots, scratch_layout(home)
 
 
@@ -79,7 +79,9 @@ def test_other_architectures_train_and_export(assets, tmp_path, monkeypatch, fam
         home := tmp_path / "model"
     )
     shutil.copy(assets / "model" / "tokenizer.json", home)
-    rank, slots, layout = new_rank(tmp_path, home, TrainerConfig(eps_clip_high=0.28, clip_grad=0), 2, monkeypatch)
+    monkeypatch.setattr("workers.trainers.log_probs.LOGITS_AT_ONCE", 200)
+    config = TrainerConfig(eps_clip_high=0.28, clip_grad=0, recompute=True)
+    rank, slots, layout = new_rank(tmp_path, home, config, 2, monkeypatch)
     model = transformers.AutoModelForCausalLM.from_pretrained(home, dtype=torch.float32)
     plain_loss(model, groups := make_groups(model, 0), off_policy=False).backward()
     rank.backward(lesson := Lesson((write_shard(layout, "", groups),), 1e-3, 40, skip=False), 0, stamp=0)
@@ -87,9 +89,9 @@ def test_other_architectures_train_and_export(assets, tmp_path, monkeypatch, fam
         torch.testing.assert_close(rank._parameters[name].grad, parameter.grad, atol=1e-4, rtol=1e-3)
 
     rank.step(lesson, 1, stamp=1)
-    Exporter(find_model(str(home)), slots[1].model_path, slots[1].digest(), str(tmp_path / "out"))
+    Exporter(find_model(str(home)), [slots[1].model.path], str(tmp_path / "out"))
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert weights.digest(weights.tensors_of(exported)) == slots[1].digest() != slots[0].digest()
+    assert weights.digest(weights.tensors_of(exported)) == slots[1].model.checksum() != slots[0].model.checksum()
 
 
 @pytest.mark.parametrize(("off_policy", "max_tokens", "slot_count"), [(True, 1, 2), (True, 40, 1), (False, 999, 2)])
@@ -118,13 +120,13 @@ def test_loss_gradient_and_steps_match_a_plain_computation(
         for name, parameter in model.named_parameters():
             torch.testing.assert_close(rank._parameters[name].grad, parameter.grad.float(), atol=2e-6, rtol=1e-3)
 
-        before = slots[step % slot_count].digest()
+        before = slots[step % slot_count].model.checksum()
         optimizer.step()
         rank.step(lesson, (target := slots[(step + 1) % slot_count]).number, stamp=step + 1)
-        assert (slots[step % slot_count].digest() == before) == (slot_count == 2)
+        assert (slots[step % slot_count].model.checksum() == before) == (slot_count == 2)
         held, moments = (
-            load_file(target.model_path),
-            load_file(f"/proc/{os.getpid()}/fd/{target.descriptors[OPTIMIZER_FILE]}"),
+            load_file(target.model.path),
+            load_file(target.optimizer.path),
         )
         for name, parameter in model.named_parameters():
             torch.testing.assert_close(held[name], parameter.detach().float(), atol=2e-5, rtol=0)
@@ -136,7 +138,7 @@ def test_loss_gradient_and_steps_match_a_plain_computation(
 @given(st.lists(st.tuples(st.integers(2, 40), st.sampled_from([0.0, 1.0]))), st.integers(1, 4), st.integers(1, 100))
 def test_each_example_that_counts_goes_to_one_rank_within_the_budget(shapes, ranks, budget):
     batch = [Example([number] * length, [0.0], advantage) for number, (length, advantage) in enumerate(shapes)]
-    parts = [part for rank in range(ranks) for part in micro_batches(batch, rank, ranks, budget)]
+    parts = [part for share in micro_batches(batch, ranks, budget) for part in share]
     assert sorted(itertools.chain(*parts)) == sorted(example for example in batch if example.advantage)
     assert all(len(part) == 1 or len(part) * max(len(e.tokens) for e in part) <= budget for part in parts)
 

@@ -26,7 +26,7 @@ def first_blame(workers):
         for one in workers:
             one.silent *= not one.answers
         if troubles := list(watch.tick(workers)):
-            return tick, [(trouble.notice.process.index, trouble.needs) for trouble in troubles]
+            return tick, [(trouble.notice.process.index, trouble.notice.needs) for trouble in troubles]
     return None
 
 

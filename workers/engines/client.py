@@ -1,15 +1,18 @@
-"""The HTTP client of one engine."""
+"""What the HTTP clients of all engines have in common."""
 
+import abc
 from collections.abc import AsyncGenerator
+from typing import Any
 
 import httpx
 import msgspec
 from httpx_aiohttp import AiohttpTransport
 
-from workers.engines.messages import Chunk, Health, Request, Update
+from workers.engines.messages import Chunk, Request
 
 CONNECT_TIMEOUT = 3.0
-_CHUNKS = msgspec.json.Decoder(Chunk)
+REFUSED, WRONG_WEIGHTS = 400, 409
+_JSON = {"Content-Type": "application/json"}
 
 
 class EngineError(Exception):
@@ -20,40 +23,62 @@ class EngineError(Exception):
         self.status, self.text = status, text
 
 
-class EngineClient:
+class Client(abc.ABC):
     def __init__(self, url: str, secret: str, silence: float | None = None, *, keep_alive: bool = True) -> None:
         # httpx's own pool costs CPU time that grows with the square of the connections in it.
-        transport = AiohttpTransport(limits=httpx.Limits(max_connections=None), verify=False)
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=3)  # uvicorn closes an idle one after 5 s.
         self._http = httpx.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {secret}"} | ({} if keep_alive else {"Connection": "close"}),
             timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT, read=silence),
-            transport=transport,
+            transport=AiohttpTransport(limits=limits, verify=url.startswith("https")),
             trust_env=False,  # A proxy must see neither the secret nor the samples.
         )
 
+    @abc.abstractmethod
+    def _encode(self, request: Request) -> tuple[str, object]:
+        """The route, and the body."""
+
+    @abc.abstractmethod
+    def _decode(self, data: str, request: Request, count: int) -> Chunk:
+        """`count` tokens have come before this event."""
+
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         """Closing the stream aborts the request."""
-        async with self._http.stream("POST", "/generate", content=msgspec.json.encode(request)) as response:
+        route, body = self._encode(request)
+        async with self._http.stream("POST", route, content=msgspec.json.encode(body), headers=_JSON) as response:
             await _check(response)
-            finish = None
+            finish, count, last = None, 0, None
             async for line in response.aiter_lines():
-                if (chunk := _CHUNKS.decode(line)).finish == "abort":
-                    break
-                finish = chunk.finish
-                yield chunk
+                if (data := line.removeprefix("data: ")).startswith("{") and finish is None:
+                    if (chunk := self._decode(data, request, count)).finish == "abort":
+                        break
+                    count, last = count + len(chunk.tokens), chunk.tokens[-1] if chunk.tokens else last
+                    if last in request.stop_tokens:  # In the last place, SGLang 0.5 calls that "length".
+                        chunk.finish = chunk.finish and "stop"
+                    finish = chunk.finish
+                    if finish == "length" and count < request.max_new_tokens:
+                        raise EngineError(REFUSED, f"its context or its KV cache ends after {count} new tokens")
+                    yield chunk
             if finish is None:
                 raise EngineError(response.status_code, "the stream was cut short")
 
-    async def update_weights(self, update: Update) -> None:
-        await _check(await self._http.post("/update_weights", content=msgspec.json.encode(update)))
-
-    async def health(self) -> Health:
-        await _check(response := await self._http.get("/health"))
-        return msgspec.json.decode(response.content, type=Health)
-
     async def close(self) -> None:
         await self._http.aclose()
+
+    async def _get(self, route: str) -> Any:
+        return await _answer(await self._http.get(route))
+
+    async def _post(self, route: str, body: object = None) -> Any:
+        return await _answer(await self._http.post(route, content=msgspec.json.encode(body or {}), headers=_JSON))
+
+
+async def _answer(response: httpx.Response) -> Any:
+    await _check(response)
+    answer = msgspec.json.decode(response.content) if "json" in response.headers.get("Content-Type", "") else None
+    if isinstance(answer, dict) and answer.get("success") is False:
+        raise EngineError(response.status_code, response.text)
+    return answer
 
 
 async def _check(response: httpx.Response) -> None:

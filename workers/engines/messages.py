@@ -46,8 +46,13 @@ class Abort(Struct, frozen=True):
 
 
 class Update(Struct, frozen=True):
-    path: str
+    path: str | None
+    """None if the weights have come by a broadcast."""
     weights: str
+    checksum: str
+    """The file's."""
+    probe: list[float] = []
+    """The trainer's log-probabilities for the probe."""
 
 
 class Health(Struct, frozen=True):
@@ -56,8 +61,19 @@ class Health(Struct, frozen=True):
     progress: int
 
 
+class Terms(Struct, frozen=True):
+    """What an engine's actor is told of the rest of the run."""
+
+    colocated: bool
+    rounds: bool
+    """Whether the trainer computes in less than float32."""
+
+
 class Endpoint(Struct, frozen=True):
     process: Process
     url: str
     connections: int
     """How many it has descriptors for."""
+    backend: str = "embedded"
+    ranks: int = 1
+    external: bool = False

@@ -12,7 +12,10 @@ from msgspec import structs
 from health.diagnosis import of_exception
 from health.faults import Fault, FaultError
 from health.limits import spare_descriptors
-from workers.engines.client import FAILURES, EngineClient, EngineError, describe
+from health.probes import TICK, StallWatch
+from workers.context import Context
+from workers.engines.client import FAILURES, WRONG_WEIGHTS, Client, EngineError, describe
+from workers.engines.dialect import client_class
 from workers.engines.messages import Chunk, Endpoint, Request
 from workers.shell import Notice, Shell
 
@@ -28,12 +31,31 @@ _RESERVED_DESCRIPTORS = 48
 class _Route:
     """The way to one engine."""
 
-    def __init__(self, endpoint: Endpoint, client: EngineClient) -> None:
-        self.endpoint, self.client = endpoint, client
+    def __init__(self, endpoint: Endpoint, context: Context) -> None:
+        # The embedded engine keeps every stream alive. In the others, a request waits its turn in silence.
+        silence = context.health.stall_timeout if endpoint.backend == "embedded" else None
+        self.endpoint = endpoint
+        self.client: Client = client_class(endpoint.backend)(endpoint.url, context.secret, silence)
+        self.chunks = 0
+        self.listening = asyncio.create_task(self._listen(context.health.startup_timeout))
         self.load: collections.Counter[int] = collections.Counter()
         self.in_flight: set[asyncio.Timeout] = set()
         self.failed_at = self.reported_at = self.escalated_at = float("-inf")
         self.unreported: Notice | None = None
+
+    def hang_up(self) -> None:
+        for deadline in self.in_flight:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    async def _listen(self, seconds: float) -> None:
+        """If none of its streams says anything for so long, their connections have been lost without a reset."""
+        watch = StallWatch(seconds)
+        while True:
+            await asyncio.sleep(TICK)
+            if watch.tick(self.chunks, busy=bool(self.in_flight)):
+                watch.reset()
+                self.hang_up()
 
 
 class Router:
@@ -54,16 +76,13 @@ class Router:
             return
         context, old = self._shell.context, self._routes
         self._routes = {
-            endpoint: old.pop(endpoint)
-            if endpoint in old
-            else _Route(endpoint, EngineClient(endpoint.url, context.secret, context.health.stall_timeout))
-            for endpoint in endpoints
+            endpoint: old.pop(endpoint) if endpoint in old else _Route(endpoint, context) for endpoint in endpoints
         }
         self._rerouted.set()
         self._rerouted = asyncio.Event()
         for route in old.values():
-            for deadline in route.in_flight:  # A lost node sends no reset.
-                deadline.reschedule(0)
+            route.listening.cancel()
+            route.hang_up()  # A lost node sends no reset.
         for route in old.values():
             while route.in_flight:
                 await asyncio.sleep(0)
@@ -83,6 +102,10 @@ class Router:
                     # A prefill rounds differently from decoding, so only a fresh start gives the same bits.
                     if self._shell.context.deterministic:
                         result = Chunk()
+                    elif result.tokens and result.tokens[-1] in request.stop_tokens:  # Cut just before its last word.
+                        result.finish = "stop"
+                    elif len(result.tokens) == request.max_new_tokens:
+                        result.finish = "length"
                     if result.finish is None:
                         await self._continue(self._choose(request, affinity), request, result, failures)
         return result
@@ -99,7 +122,7 @@ class Router:
     async def _continue(
         self, route: _Route, request: Request, result: Chunk, failures: collections.Counter[Endpoint]
     ) -> None:
-        began = time.monotonic()
+        began, kept = time.monotonic(), len(result.tokens)
         rest = structs.replace(
             request,
             input_ids=request.input_ids + result.tokens,
@@ -109,9 +132,16 @@ class Router:
             async with self._use(route, request), contextlib.aclosing(route.client.generate(rest)) as chunks:
                 async for chunk in chunks:
                     result.extend(chunk)
+                    route.chunks += 1
                     self._shell.progress += len(chunk.tokens)
-        except FAILURES as error:
-            if isinstance(error, EngineError) and error.status in (400, 413):
+        except (*FAILURES, TimeoutError) as error:
+            status = error.status if isinstance(error, EngineError) else None
+            # Some servers say only at the end which weights served, and someone else's may have restarted.
+            if result.finish is None and (status == WRONG_WEIGHTS or route.endpoint.external):
+                del result.tokens[kept:], result.log_probs[kept:]
+            if isinstance(error, TimeoutError):
+                raise
+            if status in (400, 413):
                 raise FaultError(Fault("sample", f"the engine refused the prompt: {error}")) from error
             failures[route.endpoint] += 1
             self._note_failure(route, error, persistent=failures[route.endpoint] % _FAILED_ROUNDS == 0)

@@ -9,15 +9,17 @@ import socket
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import tenacity
 
 from health import processes
-from health.diagnosis import log_tail, of_exit
+from health.diagnosis import TAIL_BYTES, log_tail, of_exit, of_server_exit
 from health.faults import Fault, FaultError
 from health.processes import Process
 from workers.forking.wire import Activity, Spec, frame, read, trusted_peer
+
+_SERVER_LOG_BYTES = 2**17
 
 
 class ChildFailed(FaultError):
@@ -74,6 +76,12 @@ class Child:
         if self.ended.done():
             raise ChildGone(self.ended.result(), self.process)
 
+    async def blame(self, fault: Fault) -> NoReturn:
+        """For a failure that was seen from outside. If it is dying, that is the cause."""
+        await asyncio.wait([self.ended], timeout=2)
+        self.check()
+        raise ChildFailed(fault, self.process)
+
     async def call(self, method: str, *args: Any) -> Any:
         """Calls run one at a time, in order. The first is `__init__`."""
         self.check()
@@ -81,6 +89,15 @@ class Child:
         self._calls[number] = answer = asyncio.get_running_loop().create_future()
         self._channel.write(frame((number, method, args)))
         return await answer
+
+    def diagnose(self, status: int | None, *, oom_killed: bool = False) -> Fault:
+        classify, most = (of_server_exit, _SERVER_LOG_BYTES) if self._spec.command else (of_exit, TAIL_BYTES)
+        stderr = log_tail(Path(self._spec.log), self._log_start, most)
+        return classify(status, stderr, oom_killed=oom_killed, starting=not self.started)
+
+    def forgive(self) -> None:
+        """An error that it has lived through does not explain its death."""
+        self._log_start = self._log_size()
 
     def condemn(self, fault: Fault) -> None:
         """Kills it, with `fault` as the reason for its end."""
@@ -148,8 +165,8 @@ class Child:
                     self._verdict = self._verdict or fault
                 case (outcome, number, value):
                     self.started = True
-                    if outcome == "raised":  # An error that it lived through does not explain its death.
-                        self._log_start = self._log_size()
+                    if outcome == "raised":
+                        self.forgive()
                     if (answer := self._calls.pop(number)).cancelled():
                         continue
                     if outcome == "returned":
@@ -171,8 +188,7 @@ class Child:
             self._channel.close()
         if self._interpreter:
             await asyncio.to_thread(self._interpreter.wait)
-        stderr = log_tail(Path(self._spec.log), self._log_start)
-        fault = self._verdict or of_exit(status, stderr, oom_killed=oom_killed, starting=not self.started)
+        fault = self._verdict or self.diagnose(status, oom_killed=oom_killed)
         self.ended.set_result(fault.of(self.process))
         for answer in self._calls.values():
             if not answer.done():

@@ -7,13 +7,15 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn, TypeVar
 
 from health.diagnosis import of_exception
 from health.faults import Fault
 from health.probes import TICK
 from workers.forking.wire import Activity, frame, receive
+
+T = TypeVar("T")
 
 
 class Owner:
@@ -29,6 +31,12 @@ class Owner:
     def advance(self, *_: object) -> None:
         """Counts as progress. Cheap enough for a hook on every layer."""
         self._progress += 1
+
+    def counting(self, items: Iterable[T]) -> Iterator[T]:
+        """Each item that is dealt with counts as progress."""
+        for item in items:
+            yield item
+            self.advance()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:

@@ -6,13 +6,17 @@ import select
 import shutil
 import signal
 import socket
+import threading
 import traceback
 from pathlib import Path
 from typing import NoReturn
 
 from health import processes
 from health.limits import oom_kills
+from health.probes import TICK
+from health.text import redact
 from workers.forking.inside import owner
+from workers.forking.shared_files import SharedFiles
 from workers.forking.wire import Spec, frame, receive
 
 _MOST_DESCRIPTORS = 16
@@ -46,35 +50,56 @@ def _keep(connection: socket.socket) -> None:
     _, descriptors, _, _ = socket.recv_fds(connection, 1, _MOST_DESCRIPTORS)
     spec: Spec = receive(connection)
     keeper, kills = os.getpid(), oom_kills()
+    (output, sink), shared = os.pipe(), SharedFiles() if spec.command else None
     if (pid := os.fork()) == 0:
         connection.close()
-        _become(spec, descriptors, keeper)
-    for descriptor in descriptors:
+        _become(spec, descriptors, keeper, sink)
+    for descriptor in (*descriptors, sink):
         os.close(descriptor)
-    status = None
+    status, relay = None, threading.Thread(target=_relay, args=(output, spec), daemon=True)
     try:
-        connection.sendall(frame((processes.identify(spec.role, spec.index, pid), processes.identify("keeper"))))
-        status = _wait(pid, connection)
+        if spec.command:
+            relay.start()
+        child = processes.identify(spec.role, spec.index, pid, foreign=bool(spec.command))
+        connection.sendall(frame((child, processes.identify("keeper"))))
+        status = _wait(pid, connection, shared)
     finally:
         processes.kill_descendants()
+        if shared:
+            shared.remove()
+        if relay.is_alive():
+            relay.join(1)
         if spec.scratch:
             shutil.rmtree(spec.scratch, ignore_errors=True)
     connection.sendall(frame((status, status == -signal.SIGKILL and oom_kills() > kills)))
 
 
-def _wait(pid: int, connection: socket.socket) -> int | None:
+def _relay(output: int, spec: Spec) -> None:
+    """Another maker's program may print its key."""
+    os.environ.update(spec.env)
+    with open(output, errors="replace") as lines, open(spec.log, "ab", buffering=0) as log:
+        for line in lines:
+            with contextlib.suppress(OSError):
+                log.write(redact(line).encode())
+
+
+def _wait(pid: int, connection: socket.socket, shared: SharedFiles | None) -> int | None:
     """The child's exit status, or None if the owner went first."""
     woken, wake = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     while pid not in (ended := processes.reap()):
-        if connection.fileno() in select.select([connection.fileno(), woken], [], [])[0]:
+        ready, _, _ = select.select([connection.fileno(), woken], [], [], TICK if shared else None)
+        if shared:
+            shared.look()
+        if connection.fileno() in ready:
             return None
-        os.read(woken, 1024)
+        if ready:
+            os.read(woken, 1024)
     return ended[pid]
 
 
-def _become(spec: Spec, descriptors: list[int], keeper: int) -> NoReturn:
+def _become(spec: Spec, descriptors: list[int], keeper: int, sink: int) -> NoReturn:
     try:
         processes.die_with(keeper)
         processes.set_name(f"slime-{spec.role}")
@@ -85,6 +110,10 @@ def _become(spec: Spec, descriptors: list[int], keeper: int) -> NoReturn:
             os.set_inheritable(descriptor, False)
         os.environ.clear()
         os.environ.update(spec.env)
+        if spec.command:
+            for stream in (1, 2):
+                os.dup2(sink, stream)
+            os.execvp(spec.command[0], spec.command)
         with contextlib.suppress(EOFError, ConnectionError):
             owner.serve(socket.socket(fileno=descriptors[0]), descriptors[1:], spec.target)
     except BaseException:

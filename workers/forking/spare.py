@@ -5,6 +5,7 @@ import errno
 import gc
 import importlib
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
@@ -17,7 +18,6 @@ from workers.forking.wire import trusted_peer
 
 _MODULES = (
     "workers.models.inspection",
-    "workers.trainers.torch_rank",
     "workers.engines.embedded.server",
     "workers.rewards.scorer",
     "workers.rewards.maths",
@@ -29,13 +29,13 @@ def address(launch: str) -> str:
     return f"\0slime-run/{launch}/spare/{processes.this_machine()[-24:]}"
 
 
-def start(launch: str, family: str, log: Path) -> "subprocess.Popen[bytes]":
+def start(launch: str, family: str, trainer: str, log: Path) -> "subprocess.Popen[bytes]":
     """Starts a spare that dies with the caller. It listens from the moment that this returns."""
     with socket.socket(socket.AF_UNIX) as listener, log.open("ab") as output:
         listener.bind(address(launch))
         listener.listen(1024)
         return subprocess.Popen(
-            processes.helper_command(__name__, listener.fileno(), os.getpid(), family, log),
+            processes.helper_command(__name__, listener.fileno(), os.getpid(), family, trainer, log),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -62,7 +62,7 @@ def find(launch: str) -> processes.Process | None:
     return None
 
 
-def main(descriptor: str, parent: str, family: str, log: str) -> None:
+def main(descriptor: str, parent: str, family: str, trainer: str, log: str) -> None:
     processes.die_with(int(parent))
     processes.set_name("slime-spare")
     processes.settle_in(Path(log))
@@ -72,6 +72,10 @@ def main(descriptor: str, parent: str, family: str, log: str) -> None:
     gc.disable()
     for module in _MODULES:
         importlib.import_module(module)
+    # On a GPU, Megatron's imports may start CUDA, which a fork does not inherit.
+    if "megatron" not in trainer or not importlib.import_module("torch").cuda.is_available():
+        with contextlib.suppress(ImportError):  # A dry run or an export may not need it. A rank will say so.
+            pkgutil.resolve_name(trainer)
     importlib.import_module("workers.models.weights").import_family(family)
     gc.freeze()
     gc.enable()

@@ -27,6 +27,8 @@ class Spec(Struct, frozen=True):
     """A folder that goes when the child does."""
     python: str | None = None
     """The interpreter for a child that is not forked, if not its owner's."""
+    command: tuple[str, ...] = ()
+    """Another maker's program, which is run in place of `target`, and takes no calls."""
 
 
 def frame(message: object) -> bytes:

@@ -10,16 +10,22 @@ import transformers
 from workers.models.source import Model, ModelFacts
 from workers.models.text import Tokenizer
 from workers.models.weights import empty_model, read_config, tensors_of
+from workers.trainers.config import TrainerConfig
+from workers.trainers.megatron import support
 
 _UNBOUNDED = 2**31
+_PROBE = "Q: 27 + 58? A: 85. A baker fills 14 trays with 36 rolls each, and sells 309 by noon. How many remain?"
+_PROBE_TOKENS = 48
 
 
 class Inspection:
-    def __init__(self, model: Model, apply_chat_template: bool) -> None:
+    def __init__(self, model: Model, apply_chat_template: bool, trainer: TrainerConfig) -> None:
         folder = model.folder()
         config = read_config(folder)
         if getattr(config, "quantization_config", None):
             raise ValueError("its weights are quantized, and cannot be trained")
+        if trainer.backend == "megatron":
+            support.check(config, trainer)
         for path in Path(folder).glob("*.safetensors"):
             try:
                 safetensors.safe_open(path, "pt")
@@ -37,7 +43,8 @@ class Inspection:
             ends.append(transformers.GenerationConfig.from_pretrained(folder).eos_token_id)
         stop = {token for end in ends for token in (end if isinstance(end, list) else [end]) if token is not None}
         length = getattr(text, "max_position_embeddings", None) or _UNBOUNDED
-        self._facts = ModelFacts(length, tuple(sorted(stop)), weight_bytes)
+        probe = tokenizer.encode(_PROBE)[: min(_PROBE_TOKENS, length // 2)]
+        self._facts = ModelFacts(length, tuple(sorted(stop)), weight_bytes, tuple(probe))
 
     def report(self) -> tuple[ModelFacts, bool]:
         """With whether torch sees a GPU."""

@@ -34,6 +34,8 @@ class ModelFacts(Struct, frozen=True):
     context_length: int
     stop_tokens: tuple[int, ...]
     weight_bytes: int
+    probe: tuple[int, ...] = ()
+    """The tokens of a text on which an engine must agree with the trainer."""
 
     @property
     def snapshot_bytes(self) -> int:
@@ -41,14 +43,28 @@ class ModelFacts(Struct, frozen=True):
         return 3 * self.weight_bytes
 
 
+def guess_facts(name: str) -> ModelFacts | None:
+    """From a size in the name, such as the 1.7B of Qwen3-1.7B."""
+    if found := re.search(r"(?<![\w.])(\d+(?:\.\d+)?)([BM])(?![a-z])", name, re.IGNORECASE):
+        return ModelFacts(0, (), int(4 * float(found[1]) * {"b": 1e9, "m": 1e6}[found[2].lower()]))
+    return None
+
+
 def is_hub_name(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) is not None
 
 
-def find_model(name: str, known: Model | None = None) -> Model:
-    """`name` is an absolute path or a hub name. A hub model that the run knows stays at the commit that it had."""
-    on_hub = is_hub_name(name)
-    folder = _fetch(name, known.revision if known and known.name == name else None) if on_hub else Path(name)
+class HubUnreachable(Refusal):
+    """It has not said that there is no such model."""
+
+
+def find_model(name: str, known: Model | None = None, *, sketch: bool = False) -> Model:
+    """`name` is an absolute path or a hub name. A hub model that the run knows stays at the commit that it had.
+
+    For a `sketch`, no weights are downloaded, and the model serves only to be inspected.
+    """
+    on_hub, revision = is_hub_name(name), known.revision if known and known.name == name else None
+    folder = _fetch(name, revision, weights=not sketch) if on_hub else Path(name)
     if not folder.is_dir():
         raise Refusal(
             f"There is no model folder {name}. Set `model` to a folder, or to a name on the Hugging Face hub."
@@ -57,6 +73,8 @@ def find_model(name: str, known: Model | None = None) -> Model:
         family = str(json.loads((folder / "config.json").read_bytes())["model_type"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Refusal(f"The model {name} has no readable config.json that names a model_type: {error}.") from error
+    if on_hub and sketch:
+        return Model(str(folder), None, "", family)
     if not _has_weights(folder):
         raise Refusal(f"The model {name} lacks its weights (*.safetensors), or some of them.")
     return Model(name, folder.name if on_hub else None, checksum(_sketch(folder)), family)
@@ -78,9 +96,10 @@ def _sketch(folder: Path) -> Iterator[bytes]:
             yield file.read()
 
 
-def _fetch(name: str, revision: str | None) -> Path:
+def _fetch(name: str, revision: str | None, *, weights: bool = True) -> Path:
     """The cached copy if it is whole, so that nothing leaves the machine. Otherwise a download."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 
     try:
         cached = try_to_load_from_cache(name, "config.json", revision=revision)
@@ -88,7 +107,9 @@ def _fetch(name: str, revision: str | None) -> Path:
             folder = Path(cached).parent
             if _has_weights(folder) and any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model")):
                 return folder
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADS, ignore_patterns=["*/*"]))
+        ignored = ["*/*"] if weights else ["*/*", *_WEIGHTS]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADS, ignore_patterns=ignored))
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
-        raise Refusal(f"The model {name} is not a folder here, and could not be had from the hub: {reason}") from error
+        kind = Refusal if isinstance(error, RepositoryNotFoundError | HFValidationError) else HubUnreachable
+        raise kind(f"The model {name} is not a folder here, and could not be had from the hub: {reason}") from error

@@ -4,10 +4,12 @@ import json
 import mmap
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from transformers.initialization import no_init_weights
 
 from health.faults import Fault, FaultError
@@ -15,7 +17,8 @@ from workers.records import Bytes, checksum
 
 Tensors = dict[str, torch.Tensor]
 
-_DTYPES = {torch.float32: "F32", torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool: "BOOL"}
+_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_DTYPES |= {torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool: "BOOL"}
 
 transformers.logging.disable_progress_bar()
 
@@ -48,9 +51,18 @@ def empty_model(config: Any, device: str, **options: Any) -> Any:
     return model.eval()
 
 
-def pretrained_model(folder: str) -> Any:
+def stored_dtype(folder: str) -> torch.dtype:
+    """Loaded in this, a model loses nothing, and its tensors stay in the mapped files that all ranks share."""
+    kinds = set()
+    for path in Path(folder).glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            kinds |= {file.get_slice(name).get_dtype() for name in file.offset_keys()}
+    return torch.bfloat16 if kinds == {"BF16"} else torch.float32
+
+
+def pretrained_model(folder: str, dtype: torch.dtype = torch.float32) -> Any:
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
         cause = f"the model in {folder} lacks {len(missing)} of its tensors, such as {missing[0]}"
@@ -95,9 +107,8 @@ def map_file(descriptor: int, like: Tensors) -> Tensors:
     return {name: part.view(t.dtype).view(t.shape) for (name, t), part in zip(like.items(), parts, strict=True)}
 
 
-@torch.no_grad()
-def copy_tensors(target: Tensors, source: Tensors) -> None:
-    if differing := sorted(target.keys() ^ source.keys()):
-        raise ValueError(f"the weights do not fit the model: only one of them has {differing[0]}")
-    for name, tensor in target.items():
-        tensor.copy_(source[name])
+def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The members of its outermost lists: a transformer's blocks."""
+    if isinstance(model, torch.nn.ModuleList):
+        return list(model)
+    return [layer for child in model.children() for layer in layers_of(child)]

@@ -29,17 +29,21 @@ def examples(groups: list[Group]) -> list[Example]:
     ]
 
 
-def micro_batches(batch: list[Example], rank: int, world_size: int, max_tokens: int) -> list[list[Example]]:
-    """Longest first, each within `max_tokens` with its padding, unless one example alone is longer.
+FILLER = Example([0, 0], [0.0], 0.0)
+"""For a rank that has to take part in the others' collectives."""
+
+
+def micro_batches(batch: list[Example], replicas: int, max_tokens: int) -> list[list[list[Example]]]:
+    """Each replica's. Longest first, each within `max_tokens` with its padding, unless one example alone is longer.
 
     An example with no advantage adds nothing to the loss or the gradient, and is left out.
     """
-    loads, result = [0] * world_size, list[list[Example]]()
+    loads, shares = [0] * replicas, [list[list[Example]]() for _ in range(replicas)]
     for example in sorted((e for e in batch if e.advantage), key=lambda e: -len(e.tokens)):
         lightest = loads.index(min(loads))
         loads[lightest] += len(example.tokens)
-        if lightest == rank:
-            if not result or (len(result[-1]) + 1) * len(result[-1][0].tokens) > max_tokens:
-                result.append([])
-            result[-1].append(example)
-    return result
+        share = shares[lightest]
+        if not share or (len(share[-1]) + 1) * len(share[-1][0].tokens) > max_tokens:
+            share.append([])
+        share[-1].append(example)
+    return shares

@@ -4,13 +4,20 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from health.config import Count, Natural, NonNegative, Positive, Section
+from workers.trainers.messages import Form
 
 Beta = Annotated[float, Meta(ge=0, lt=1)]
 
 
 class TrainerConfig(Section, frozen=True):
-    backend: Literal["torch"] = "torch"
+    backend: Literal["torch", "megatron"] = "torch"
     world_size: Count = 1
+    fsdp: bool = False
+    tensor_model_parallel_size: Count = 1
+    pipeline_model_parallel_size: Count = 1
+    expert_model_parallel_size: Count = 1
+    bf16: bool = False
+    recompute: bool = False
     lr: NonNegative = 1e-6
     min_lr: NonNegative = 0.0
     lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
@@ -31,6 +38,35 @@ class TrainerConfig(Section, frozen=True):
     def __post_init__(self) -> None:
         if self.min_lr > self.lr:
             raise ValueError("min_lr is above lr")
+        if self.backend == "megatron" and self.fsdp:
+            raise ValueError("fsdp is for backend: torch. Megatron shards its optimizer by itself")
+        tensor, pipeline = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
+        if self.backend == "torch" and tensor * pipeline * self.expert_model_parallel_size > 1:
+            raise ValueError("tensor, pipeline and expert parallelism need backend: megatron")
+        for kind, size in (("tensor", tensor), ("expert", self.expert_model_parallel_size)):
+            if self.world_size % (size * pipeline):
+                raise ValueError(
+                    f"world_size, {self.world_size}, must be a multiple of {kind}_model_parallel_size "
+                    f"times pipeline_model_parallel_size, {size * pipeline}"
+                )
+
+    @property
+    def sharded(self) -> bool:
+        """Whether each rank holds a part of the state, and not all of it."""
+        return self.fsdp or self.backend == "megatron"
+
+    @property
+    def shards(self) -> int:
+        return self.world_size if self.sharded else 1
+
+    @property
+    def rank_class(self) -> str:
+        if self.backend == "megatron":
+            return "workers.trainers.megatron.rank:MegatronRank"
+        return "workers.trainers.fsdp_rank:FsdpRank" if self.fsdp else "workers.trainers.torch_rank:TorchRank"
+
+    def needs_no_packing(self, form: Form) -> bool:
+        return not self.sharded and form == Form()
 
     def learning_rate(self, rollout_id: int, num_rollout: int) -> float:
         """Rises to `lr` at the last warm-up step, and from the next one falls towards `min_lr`."""

@@ -1,76 +1,104 @@
-"""A process group that live processes can leave and form again."""
+"""torch's default process group, which live processes can leave and form again."""
 
+import contextlib
 import datetime
-import ipaddress
 import os
-from collections.abc import Callable
-from typing import Any
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from health.diagnosis import of_exception
 from health.faults import Fault, FaultError
+from health.network import collective_environment
 from workers.forking.inside import owner
 
+T = TypeVar("T")
+
 # The supervisor finds a hang, and knows whom to blame. A timeout here would blame whoever waited.
-_NEVER = datetime.timedelta(days=365)
-_c10d: Any = dist  # Its stubs lack the constructors that take a store.
+NEVER = datetime.timedelta(days=365)
 
 
 class ProcessGroup:
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self._backends: dict[str, Any] = {}
 
     def join(self, meeting_place: str, address: str, device: str) -> None:
         """The ranks meet in a file, so there is no port to race for, and they listen on `address` alone."""
-
-        def connect() -> None:
-            store = dist.FileStore(meeting_place, self.size)
-            store.set_timeout(_NEVER)
-            options = _c10d.ProcessGroupGloo._Options()
-            options._timeout = _NEVER
-            options._devices = [_c10d.ProcessGroupGloo.create_device(hostname=address)]
-            backend = _c10d.ProcessGroupGloo(dist.PrefixStore("cpu", store), self.rank, self.size, options)
-            self._backends["cpu"] = backend
-            if device == "cuda":
-                if ipaddress.ip_address(address).is_loopback:
-                    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-                self._backends["cuda"] = _c10d.ProcessGroupNCCL(
-                    dist.PrefixStore("cuda", store), self.rank, self.size, _NEVER
-                )
-
-        self.leave()
-        self._together(connect)
+        os.environ.update(collective_environment(address))
+        store, hook = dist.FileStore(meeting_place, self.size), sys.excepthook
+        store.set_timeout(NEVER)
+        backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+        with self._together():
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=NEVER)
+        sys.excepthook = hook  # torch wraps it once more each time.
 
     def leave(self) -> None:
         """Closes the connections, which frees any rank that waits for this one."""
-        if "cuda" in self._backends:
-            self._backends["cuda"].abort()
-        self._backends.clear()
+        if not dist.is_initialized():
+            return
+        # gloo closes a socket only with the last reference to its group, and libraries keep many.
+        for connection in psutil.Process().net_connections("tcp") if self.size > 1 else ():
+            if connection.raddr:
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as end:
+                    end.shutdown(socket.SHUT_RDWR)
+        if "nccl" in dist.get_backend():
+            dist.distributed_c10d._abort_process_group()  # Destroying it would wait for the dead.
+        else:
+            dist.destroy_process_group()
+
+    @contextlib.contextmanager
+    def or_leave(self) -> Iterator[None]:
+        """For work in which all ranks take part. If it fails here, the others are not left waiting."""
+        try:
+            yield
+        except BaseException as error:
+            self.leave()
+            if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error)):
+                raise _broken(error) from error
+            raise
 
     def add_up(self, tensor: torch.Tensor) -> None:
-        def reduce() -> None:
-            self._backends[tensor.device.type].allreduce([tensor]).wait()
-            if tensor.is_cuda:
-                torch.cuda.synchronize()
-
-        self._together(reduce)
+        if self.size > 1:
+            with self._together():
+                dist.all_reduce(tensor)
+                if tensor.is_cuda:
+                    torch.cuda.synchronize()
 
     def broadcast(self, tensor: torch.Tensor, root: int) -> None:
-        self._together(lambda: self._backends["cpu"].broadcast(tensor, root).wait())
+        with self._together():
+            dist.broadcast(tensor, root)
 
-    def _together(self, operation: Callable[[], object]) -> None:
-        if self.size == 1:
-            return
+    def everyones(self, value: T) -> list[T]:
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            with self._together():
+                dist.all_gather_object(values, value)
+        return values
+
+    def to_first(self, tensor: torch.Tensor, sender: int) -> None:
+        """Only the sender and rank 0 call it."""
+        with self._together():
+            if self.rank == sender:
+                dist.send(tensor, 0)
+            else:
+                dist.recv(tensor, sender)
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
         try:
             with owner.waiting():
-                operation()
-            return
-        except (RuntimeError, KeyError) as error:
-            known = of_exception(error)
-        self.leave()
-        if known.kind not in ("connection", "unknown"):
-            raise FaultError(known)
-        raise FaultError(Fault("connection", f"its process group broke: {known.cause}", known.evidence, known.advice))
+                yield
+        except (RuntimeError, ValueError) as error:
+            self.leave()
+            raise _broken(error) from error
+
+
+def _broken(error: BaseException) -> FaultError:
+    if (known := of_exception(error)).kind not in ("connection", "unknown"):
+        return FaultError(known)
+    return FaultError(Fault("connection", f"its process group broke: {known.cause}", known.evidence, known.advice))

@@ -1,101 +1,102 @@
-"""A trainer's state in host memory: two nameless safetensors files, which go when the last process that has them does.
+"""A rank's state in host memory: two nameless safetensors files, which go when the last process that has them does.
 
-A checkpoint is a copy of their bytes, so saving and loading need neither torch nor the trainer's process.
+A checkpoint is a copy of their bytes, so saving needs neither torch nor the trainer's process.
 """
 
 import asyncio
 import functools
 import mmap
 import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
 
 from health.faults import Fault, FaultError
 from health.processes import path_of
-from workers.records import Bytes, checksum, from_lines, sync_folder, to_line, write_whole
+from workers.records import CHUNK, checksum, from_lines, sync_folder, to_line, write_whole
 from workers.samples import WeightVersion
-from workers.trainers.messages import Checkpoint
+from workers.trainers.messages import Sums, file_name
 
-MODEL_FILE, OPTIMIZER_FILE = "model.safetensors", "optimizer.safetensors"
-FILES = (MODEL_FILE, OPTIMIZER_FILE, "label")
-_CHUNK = 2**24
+FILES_A_SLOT = 3
 _LABEL_BYTES = 256
 
 
+class MemoryFile:
+    def __init__(self, name: str, on_progress: Callable[[], None], inherited: str | None = None) -> None:
+        self.descriptor = os.open(inherited, os.O_RDWR) if inherited else os.memfd_create(f"slime-run-{name}")
+        self.path = path_of(self.descriptor)
+        """Where other processes of this machine can open it."""
+        self._on_progress = on_progress
+
+    def checksum(self) -> str:
+        return checksum(self._chunks())
+
+    def write(self, path: Path, expected: str | None = None) -> str:
+        if (written := write_whole(path, self._chunks())) != (expected or written):
+            path.unlink()
+            raise FaultError(Fault("checkpoint", "the weights in memory have changed since their step"))
+        return written
+
+    @functools.cached_property
+    def _memory(self) -> memoryview:
+        """The trainer's process gives the file its size, once."""
+        return memoryview(mmap.mmap(self.descriptor, 0))
+
+    def _chunks(self) -> Iterator[memoryview]:
+        for start in range(0, len(self._memory), CHUNK):
+            yield self._memory[start : start + CHUNK]
+            self._on_progress()
+
+
+class Label(Struct, frozen=True):
+    version: WeightVersion
+    checksum: str
+    """Of this rank's model file."""
+
+
 class Slot:
-    def __init__(self, number: int, on_progress: Callable[[], None], inherited: Sequence[str] = ()) -> None:
+    def __init__(self, number: int, on_progress: Callable[[], None], inherited: Sequence[str | None] = ()) -> None:
         """`inherited` are the `paths` of a slot whose actor has died."""
-        files = [os.open(path, os.O_RDWR) for path in inherited]
-        files = files or [os.memfd_create(f"slime-run-{number}-{name}") for name in FILES]
+        files = zip(("model", "optimizer", "label"), inherited or [None] * FILES_A_SLOT, strict=True)
+        self.model, self.optimizer, self._label = (MemoryFile(f"{number}-{n}", on_progress, path) for n, path in files)
         self.number, self.lock = number, asyncio.Lock()
         self.stamp = -1 - number
         """No two contents, of any of a rank's slots, have the same."""
-        self.descriptors, self._label = {MODEL_FILE: files[0], OPTIMIZER_FILE: files[1]}, files[2]
-        self._on_progress = on_progress
+
+    @property
+    def label(self) -> Label | None:
+        """None while it is being written, and after a write that did not finish."""
+        line, _ = next(from_lines(os.pread(self._label.descriptor, _LABEL_BYTES, 0)), (None, 0))
+        return msgspec.json.decode(line or b"null", type=Label | None)
+
+    @label.setter
+    def label(self, label: Label | None) -> None:
+        os.pwrite(self._label.descriptor, to_line(label), 0)
 
     @property
     def version(self) -> WeightVersion | None:
-        """None while it is being written, and after a write that did not finish."""
-        label, _ = next(from_lines(os.pread(self._label, _LABEL_BYTES, 0)), (None, 0))
-        return msgspec.json.decode(label or b"null", type=WeightVersion | None)
+        return label.version if (label := self.label) else None
 
-    @version.setter
-    def version(self, version: WeightVersion | None) -> None:
-        os.pwrite(self._label, to_line(version), 0)
+    @property
+    def descriptors(self) -> list[int]:
+        return [self.model.descriptor, self.optimizer.descriptor]
 
     @property
     def paths(self) -> list[str]:
-        """Where other processes of this machine can open `FILES`."""
-        return [path_of(descriptor) for descriptor in (*self.descriptors.values(), self._label)]
+        return [file.path for file in (self.model, self.optimizer, self._label)]
 
-    @property
-    def model_path(self) -> str:
-        return self.paths[0]
-
-    def digest(self) -> str:
-        return checksum(self._chunks(MODEL_FILE))
-
-    def write_model(self, path: Path, version: WeightVersion) -> None:
-        if write_whole(path, self._chunks(MODEL_FILE)) != version.digest:
-            self.version = None
-            raise FaultError(Fault("checkpoint", "the weights in memory have changed since their step"))
-
-    def save(self, folder: Path, version: WeightVersion) -> Checkpoint:
+    def save(self, folder: Path, rank: int, shards: int) -> Sums:
+        model, optimizer = (folder / file_name(kind, rank, shards) for kind in ("model", "optimizer"))
+        label = self.label
+        assert label is not None
         try:
             folder.mkdir(exist_ok=True)
-            self.write_model(folder / MODEL_FILE, version)
-            optimizer = write_whole(folder / OPTIMIZER_FILE, self._chunks(OPTIMIZER_FILE))
+            sums = Sums(self.model.write(model, label.checksum), self.optimizer.write(optimizer))
             sync_folder(folder.parent)
         except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
+            for path in (model, optimizer):
+                path.unlink(missing_ok=True)
             raise
-        return Checkpoint(folder.name, version, optimizer)
-
-    def load(self, folder: Path, checkpoint: Checkpoint) -> None:
-        for name, expected in ((MODEL_FILE, checkpoint.weights.digest), (OPTIMIZER_FILE, checkpoint.optimizer)):
-            path, header = folder / checkpoint.name / name, self._header(name)
-            if not path.exists() or checksum(self._fill(name, path)) != expected:
-                self._memory[name][: len(header)] = header  # Whatever fills it next writes only the tensors.
-                raise FaultError(Fault("checkpoint", f"{path} is damaged or missing"))
-
-    @functools.cached_property
-    def _memory(self) -> dict[str, memoryview]:
-        """The trainer's process gives the files their size, once."""
-        return {name: memoryview(mmap.mmap(descriptor, 0)) for name, descriptor in self.descriptors.items()}
-
-    def _header(self, name: str) -> bytes:
-        memory = self._memory[name]
-        return bytes(memory[: 8 + int.from_bytes(memory[:8], "little")])
-
-    def _chunks(self, name: str) -> Iterator[memoryview]:
-        for start in range(0, len(self._memory[name]), _CHUNK):
-            yield self._memory[name][start : start + _CHUNK]
-            self._on_progress()
-
-    def _fill(self, name: str, path: Path) -> Iterator[Bytes]:
-        with path.open("rb") as file:
-            for chunk in self._chunks(name):
-                yield chunk[: file.readinto(chunk)]
+        return sums

@@ -12,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 from workers.engines.embedded.decoders import Decoder
 from workers.engines.embedded.sampling import sample
 from workers.engines.messages import Chunk, Request, Update
-from workers.models.weights import digest, tensors_of
+from workers.models.memory import Loan
+from workers.models.weights import digest, layers_of, tensors_of
 
 _REMEMBERED_PROMPTS = 8
 
@@ -34,21 +35,22 @@ class Scheduler:
         self.weights: str | None = None
         self.progress = 0
         self._decoder, self._max_running, self._publish = decoder, max_running, publish
-        self._inbox: queue.SimpleQueue[Sequence | tuple[Update, concurrent.futures.Future[None]]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Sequence | tuple[Update | None, concurrent.futures.Future[None]]] = (
+            queue.SimpleQueue()
+        )
         self._waiting: collections.deque[Sequence] = collections.deque()
         self._running: list[Sequence] = []
         self._prompts: collections.OrderedDict[tuple[int, ...], tuple[Any, torch.Tensor]] = collections.OrderedDict()
         self._outbox: list[tuple[Sequence, Chunk]] = []
-        for module in decoder.model.modules():
-            if isinstance(module, torch.nn.ModuleList):
-                for layer in module:
-                    layer.register_forward_hook(self._advance)
+        self._loan = Loan()
+        for layer in layers_of(decoder.model):
+            layer.register_forward_hook(self._advance)
 
     def submit(self, sequence: Sequence) -> None:
         self._inbox.put(sequence)
 
-    def update(self, update: Update) -> concurrent.futures.Future[None]:
-        """Requests for other weights are aborted: no response comes from two versions."""
+    def update(self, update: Update | None) -> concurrent.futures.Future[None]:
+        """Requests for other weights are aborted: no response comes from two versions. None frees the device."""
         self._inbox.put((update, done := concurrent.futures.Future[None]()))
         return done
 
@@ -130,10 +132,15 @@ class Scheduler:
             self._publish(self._outbox)
             self._outbox = []
 
-    def _load(self, update: Update) -> None:
+    def _load(self, update: Update | None) -> None:
         self.weights = None
         self._prompts.clear()
         tensors = tensors_of(self._decoder.model)
+        if update is None:
+            self._running = [sequence for sequence in self._running if self._is_live(sequence)]
+            self._loan.give(tensors.values())
+            return
+        self._loan.take_back()
         try:
             with safe_open(update.path, "pt") as file:
                 for name, tensor in tensors.items():
@@ -143,6 +150,6 @@ class Scheduler:
                     self._advance()
         except (OSError, SafetensorError) as error:
             raise WrongWeights(f"the weights in {update.path} cannot be loaded: {error}") from error
-        if (held := digest(tensors)) != update.weights:
-            raise WrongWeights(f"the weights in {update.path} have the digest {held}, not {update.weights}")
+        if (held := digest(tensors)) != update.checksum:
+            raise WrongWeights(f"the weights in {update.path} have the digest {held}, not {update.checksum}")
         self.weights = update.weights

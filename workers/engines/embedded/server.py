@@ -11,6 +11,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from health import network
 from health.limits import spare_descriptors
 from workers.context import Context
 from workers.engines.config import EngineConfig
@@ -37,14 +38,14 @@ class Server:
 
     def listen(self, address: str) -> tuple[str, int]:
         """Starts serving. Returns the URL, and how many connections there are descriptors for."""
-        six = ":" in address
-        listener = socket.create_server((address, 0), family=socket.AF_INET6 if six else socket.AF_INET)
+        listener = network.listen_on(address)
         app = web.Application(middlewares=[self._guard], client_max_size=_MOST_REQUEST_BYTES)
         app.add_routes(
             [
                 web.post("/generate", self._generate),
                 web.post("/abort", self._abort),
                 web.post("/update_weights", self._update_weights),
+                web.post("/release", self._release),
                 web.get("/health", self._health),
             ]
         )
@@ -53,8 +54,7 @@ class Server:
         self._loop.run_until_complete(web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start())
         for name, work in (("http", self._loop.run_forever), ("scheduler", self._schedule)):
             threading.Thread(target=_vital, args=(work,), name=name, daemon=True).start()
-        host = f"[{address}]" if six else address
-        return f"http://{host}:{listener.getsockname()[1]}", spare_descriptors(_RESERVED_DESCRIPTORS)
+        return network.url_of(address, listener.getsockname()[1]), spare_descriptors(_RESERVED_DESCRIPTORS)
 
     def _schedule(self) -> None:
         prepare_torch(self._context.device, self._threads, deterministic=self._context.deterministic)
@@ -123,6 +123,10 @@ class Server:
         finally:
             self._updates -= 1
         return web.json_response({"weights": update.weights})
+
+    async def _release(self, _: web.Request) -> web.Response:
+        await asyncio.wrap_future(self._scheduler.update(None))
+        return web.json_response({})
 
     async def _health(self, _: web.Request) -> web.Response:
         health = Health(self._scheduler.weights, len(self._sequences) + self._updates, self._scheduler.progress)

@@ -1,4 +1,4 @@
-"""The engine actor: owns one server, gives it weights, and probes it without pause."""
+"""The embedded engine's actor: owns one server, gives it weights, and probes it without pause."""
 
 import asyncio
 
@@ -6,10 +6,11 @@ from health.faults import Fault
 from health.probes import TICK, ticks
 from health.processes import Process
 from workers.context import Context
-from workers.engines.client import FAILURES, EngineClient, EngineError, describe
+from workers.engines.client import FAILURES, EngineError, describe
 from workers.engines.config import EngineConfig
-from workers.engines.messages import Endpoint, Update
-from workers.forking.child import Child, ChildFailed
+from workers.engines.embedded.client import EmbeddedClient
+from workers.engines.messages import Endpoint, Terms, Update
+from workers.forking.child import Child
 from workers.forking.wire import Activity
 from workers.shell import Shell
 
@@ -20,13 +21,13 @@ class _Server:
     def __init__(self, child: Child, endpoint: Endpoint, secret: str) -> None:
         self.child, self.endpoint = child, endpoint
         # Each probe makes a new connection, as a new client would have to.
-        self.client = EngineClient(endpoint.url, secret, keep_alive=False)
+        self.client = EmbeddedClient(endpoint.url, secret, keep_alive=False)
         self.weights: str | None = None
         self.probing: asyncio.Task[None] | None = None
 
 
-class EngineHost(Shell):
-    def __init__(self, identity: Process, context: Context, address: str) -> None:
+class EmbeddedHost(Shell):
+    def __init__(self, identity: Process, context: Context, address: str, _: Terms) -> None:
         super().__init__(identity, context, address)
         self._server: _Server | None = None
         self._lock = asyncio.Lock()
@@ -36,10 +37,13 @@ class EngineHost(Shell):
             return "working", self._server.child.process  # If only at answering probes.
         return ("starting" if self._lock.locked() else "idle"), next(iter(self.children), self.identity)
 
+    async def is_up(self) -> bool:
+        return self._server is not None and not self._server.child.ended.done()
+
     async def start(self, config: EngineConfig) -> tuple[Endpoint, str | None]:
         """The server, and the digest of the weights that it holds."""
         async with self._lock:
-            if self._server is None or self._server.child.ended.done():
+            if self._server is None or not await self.is_up():
                 target = "workers.engines.embedded.server:Server"
                 child = await self.spawn(
                     "engine", self.identity.index, target, self.context, config, python=config.python
@@ -62,12 +66,19 @@ class EngineHost(Shell):
                 except FAILURES as error:
                     if isinstance(error, EngineError) and error.status == _WRONG_WEIGHTS:
                         return Fault("checkpoint", error.text)
-                    await asyncio.wait([server.child.ended], timeout=2)  # If it is dying, that is the cause.
-                    server.child.check()
-                    fault = Fault("connection", f"sending it weights failed: {describe(error)}")
-                    raise ChildFailed(fault, server.child.process) from error
+                    await server.child.blame(Fault("connection", f"sending it weights failed: {describe(error)}"))
                 server.weights = update.weights
             return None
+
+    async def rest(self) -> None:
+        """Frees its GPU for the trainer."""
+        async with self._lock:
+            if (server := self._server) and await self.is_up():
+                server.weights = None
+                try:
+                    await server.client.rest()
+                except FAILURES as error:
+                    await server.child.blame(Fault("connection", f"freeing its memory failed: {describe(error)}"))
 
     async def _probe(self, server: _Server) -> None:
         probing = asyncio.create_task(self._probe_forever(server))

@@ -1,0 +1,56 @@
+"""The log-probabilities of the responses' tokens, without ever holding all of their logits."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from workers.trainers.batching import Example
+
+LOGITS_AT_ONCE = 2**27
+
+
+class Padded(NamedTuple):
+    """Padding is on the right, where a causal model needs no mask."""
+
+    inputs: torch.Tensor
+    places: torch.Tensor
+    """The positions that predict a response's tokens, counted through all the rows."""
+    targets: torch.Tensor
+
+    def predicting(self, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden.flatten(0, 1).index_select(0, self.places)
+
+
+def pad(batch: list[Example], device: str, multiple: int = 1) -> Padded:
+    width = -(-(max(len(example.tokens) for example in batch) - 1) // multiple) * multiple
+    inputs = [example.tokens[:-1] + [0] * (width + 1 - len(example.tokens)) for example in batch]
+    places, targets = list[int](), list[int]()
+    for row, example in enumerate(batch):
+        end, length = row * width + len(example.tokens) - 1, len(example.log_probs)
+        places += range(end - length, end)
+        targets += example.tokens[-length:]
+    return Padded(*(torch.tensor(values, device=device) for values in (inputs, places, targets)))
+
+
+def cooled(logits: torch.Tensor, temperature: float) -> torch.Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature
+
+
+def chosen(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(dim=1).gather(1, targets.unsqueeze(1)).squeeze(1)
+
+
+def in_chunks(
+    score: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    vocabulary: int,
+) -> torch.Tensor:
+    """`score(hidden, targets)`, a few rows at a time. Their logits are computed again in the backward pass."""
+    rows = max(1, LOGITS_AT_ONCE // vocabulary)
+    if len(hidden) <= rows:
+        return score(hidden, targets)
+    chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+    return torch.cat([checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks])
