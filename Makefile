@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Each end-to-end test runs a Ray cluster of its own, and spends much of its time waiting.
 JOBS ?= 2
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow engines test-engines lint
 
 install: $(VENV)/.installed
 
@@ -17,11 +17,24 @@ demo: install
 	$(BIN)/slime-run demo
 
 test: install
-	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'not slow'
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'not slow' tests/unit tests/e2e
 
 test-slow: install
-	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'slow and not alone'
-	$(BIN)/pytest -m alone
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'slow and not alone' tests/unit tests/e2e
+	$(BIN)/pytest -m alone tests/unit tests/e2e
+
+# Each engine's own wheel, without its CUDA packages, and with stand-ins for the kernels that it lacks on a CPU.
+engines: $(foreach engine,sglang sglang-0.5 vllm,.engines/$(engine)/.installed)
+
+.engines/%/.installed: tests/engines/cpu/%.txt $(wildcard tests/engines/cpu/*.py) constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --no-deps $$(grep ^torch= constraints.txt) --requirement $<
+	shim=$(firstword $(subst -, ,$*))_cpu; site=$$(echo $(@D)/lib/python*/site-packages); \
+		cp tests/engines/cpu/$$shim.py $$site && echo "import $$shim" > $$site/$$shim.pth
+	touch $@
+
+test-engines: install engines
+	$(BIN)/pytest -n $(JOBS) --dist loadgroup tests/engines
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,10 +1,10 @@
 # SmolLM2-135M on GSM8K (Cobbe et al., 2021), small enough for a laptop's CPU.
-# The data is train.jsonl from github.com/openai/grade-school-math: put it beside this file, or give data.path.
+# sample.jsonl has 64 generated problems in its format. GSM8K is train.jsonl in github.com/openai/grade-school-math.
 #
 #   slime-run launch configs/gsm8k.yaml --run-dir runs/gsm8k data.path=/path/to/train.jsonl
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  path: train.jsonl
+  path: sample.jsonl
   input_key: question
   label_key: answer
   apply_chat_template: true

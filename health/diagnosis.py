@@ -43,7 +43,8 @@ _RULES = (
     _Rule(
         "memory",
         r"out of memory|OutOfMemoryError|\bMemoryError\b|(can't|Cannot) allocate memory|std::bad_alloc"
-        r"|running low on memory|CUBLAS_STATUS_ALLOC_FAILED|could not create a primitive$",
+        r"|running low on memory|CUBLAS_STATUS_ALLOC_FAILED|could not create a primitive$"
+        r"|Free memory on device .* is less than desired",
         "Lower trainer.max_tokens_per_gpu or engine.max_running_requests, or give the job more memory.",
     ),
     _Rule(
@@ -78,8 +79,9 @@ _FATAL_SIGNALS = {
     "Illegal instruction": signal.SIGILL,
     "Floating point exception": signal.SIGFPE,
 }
-_LOG_PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )+(ERROR [^\]\n]*\] )?", re.MULTILINE)
-_FIRST_ERROR = re.compile(r"(?<!WARNING )Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)+\w.*")
+_LOG_PREFIX = re.compile(r"^(\([\w-]+ pid=\d+\) )+(ERROR [^\]\n]*\] )?", re.MULTILINE)
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)+(\w.*)")
+_ECHO = re.compile(r"initialization failed|EngineDeadError|^EOFError|CancelledError|^SystemExit|^KeyboardInterrupt")
 _PART_KILLED = re.compile(r"(?:[Ee]xit code:? |Failed core proc\(s\): \{'\w+': )-(\d+)")
 _CRASH_ADVICE = "The process's log is in the run folder, under logs/."
 _START_ADVICE = "A restart cannot cure this. Fix the cause on that node."
@@ -122,12 +124,19 @@ def of_exit(status: int | None, stderr: str, *, oom_killed: bool = False, starti
 def of_server_exit(status: int | None, stderr: str, *, oom_killed: bool = False, starting: bool = False) -> Fault:
     """For SGLang and vLLM. When a part of one fails, the others add errors of their own, and it may kill itself."""
     text = _LOG_PREFIX.sub("", stderr)
-    if not oom_killed and (part := _PART_KILLED.search(text)):
+    if oom_killed or ((status or 0) < 0 and "sigquit" not in text.lower()):
+        return of_exit(status, text, oom_killed=oom_killed)
+    errors = list(_TRACEBACK.finditer(text))
+    code = status if status and status > 0 else 1
+    if own := [of_exit(code, error[0], starting=starting) for error in errors if not _ECHO.search(error[1])]:
+        root = min(reversed(own), key=lambda fault: {"hardware": 0, "memory": 1, "connection": 3}.get(fault.kind, 2))
+        if root.kind in ("hardware", "memory") or not _PART_KILLED.search(text):
+            return root
+    if part := _PART_KILLED.search(text):
         return _fault("crash", f"one of its processes was killed by {_signal_name(int(part[1]))}", text, _CRASH_ADVICE)
-    first = _FIRST_ERROR.search(text)
-    if first and not oom_killed and ((status or 0) >= 0 or "sigquit" in text.lower()):
-        return of_exit(status if status and status > 0 else 1, text[: first.end()], starting=starting)
-    return of_exit(status, text, oom_killed=oom_killed, starting=starting)
+    if errors:
+        return _fault("crash", "one of its processes died without a word, as on SIGKILL", text, _CRASH_ADVICE)
+    return of_exit(status, text, starting=starting)
 
 
 def log_tail(path: Path, start: int = 0, most: int = TAIL_BYTES) -> str:

@@ -45,7 +45,7 @@ def assets(made_once):
     return made_once("assets", make)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def undisturbed(made_once, assets):
     """The finished, undisturbed run with these overrides."""
 
@@ -53,7 +53,9 @@ def undisturbed(made_once, assets):
         def make(folder):
             assert Job(folder, assets).launch(*overrides).finish().incidents == []
 
-        return Job(made_once(f"calm-{hashlib.sha1(repr(overrides).encode()).hexdigest()[:8]}", make), assets)
+        return Job(
+            made_once(f"calm-{hashlib.sha1(repr((assets.name, overrides)).encode()).hexdigest()[:8]}", make), assets
+        )
 
     return get
 

@@ -32,6 +32,8 @@ sys.meta_path.insert(0, Noting())
         ("reward.path=fine.py:scores", "has no attribute 'scores'"),
         ("reward.path=fine.unary", "must be a function of (args, sample)"),
         ("engine.python=nowhere/python", "nowhere/python cannot be run"),
+        ("engine.backend=sglang", "No module named 'sglang'"),
+        ("engine={backend: vllm, urls: ['http://127.0.0.1:9']}", "nothing answers at http://127.0.0.1:9"),
         ("--address=127.0.0.1:9", "No Ray head answers at 127.0.0.1:9"),
     ],
 )

@@ -9,7 +9,7 @@ ENVIRONMENTS = Path(__file__).parents[2] / ".engines"
 
 @pytest.fixture(scope="session")
 def assets(made_once):
-    """vLLM has no attention kernel for smaller heads."""
+    """With heads of a size that vLLM has an attention kernel for."""
 
     def make(folder):
         tiny.make_model(folder / "model", head_dim=32)

@@ -33,7 +33,7 @@ def shared_files(tree):
 
 
 def finish_soundly(job):
-    """These engines' samples depend on their batches, so the proof is that the trainer agrees with every sample."""
+    """The trainer has agreed with every sample. Returns the incidents that needed more than a retry."""
     job.release().finish()
     assert [row["rollout_id"] for row in job.rows] == list(range(8))
     assert all(row["train/grad_norm"] > 0 and row["train/train_rollout_logprob_abs_diff"] < 1e-4 for row in job.rows)
@@ -42,8 +42,9 @@ def finish_soundly(job):
     return [incident for incident in job.incidents if incident[2] != "retry"]
 
 
-def test_sglang_and_megatron_survive_each_fault(job):
-    job.hold(1).launch(*using("sglang"), *MEGATRON, "engine.weight_sync=collective")
+def test_sglang_and_megatron_survive_each_fault_and_change_no_bit(job, undisturbed):
+    arguments = *using("sglang"), *MEGATRON, "deterministic=true"
+    job.hold(1).launch(*arguments, "engine.weight_sync=collective")
     job.reach(1)
     ranks, files = [job.process("trainer", rank) for rank in range(2)], shared_files(tree_of(job.process("engine")))
     job.strike("kill", "engine")
@@ -79,6 +80,7 @@ def test_sglang_and_megatron_survive_each_fault(job):
         ("engine", "crash"),
     ]
     assert job.events(events.Replaying) == []
+    job.finish_as(undisturbed(*arguments))  # That one got its weights by file.
 
 
 def stop_in_the_broadcast(job):
@@ -133,7 +135,7 @@ def test_a_module_that_is_missed_late_stops_the_run_once(job, engine, module):
     )
     job.launch(*using(engine)).finish(3)
     assert job.incidents == [("engine", "startup", "stop")]
-    assert "patch_for_this_version" in job.view.diagnosis.cause + job.view.diagnosis.evidence
+    assert "patch_for_this_version" in job.view.diagnosis.cause
 
 
 @contextlib.contextmanager

@@ -17,7 +17,9 @@ processes.adopt_orphans()
 # `ray start` leaves the soft limit as it finds it.
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 where = {"gcs_server_port": int(port)} if role == "head" else {"gcs_address": f"127.0.0.1:{port}"}
-node = start_node(folder, head=role == "head", num_cpus=2, resources=json.loads(resources), **where)
+offered = json.loads(resources)
+where["num_gpus"] = offered.pop("GPU", 0)
+node = start_node(folder, head=role == "head", num_cpus=2, resources=offered, **where)
 print("ready", flush=True)
 while True:
     processes.reap()

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from health import processes
-from health.diagnosis import of_exception, of_exit
+from health.diagnosis import of_exception, of_exit, of_server_exit
 from health.probes import FreezeWatch, StallWatch, ticks
 from health.text import printable, redact
 from tests.support.runs import until
@@ -53,6 +53,39 @@ def test_exceptions(error, kind, retryable):
 def test_exits(status, stderr, options, kind, cause):
     fault = of_exit(status, stderr, **options)
     assert (fault.kind, fault.evidence, fault.retryable) == (kind, stderr, kind != "startup")
+    assert cause in fault.cause
+
+
+def printed(*errors, prefix=""):
+    lines = (("Traceback (most recent call last):", '  File "x.py", line 1, in f', error) for error in errors)
+    return "".join(f"{prefix}{line}\n" for block in lines for line in block)
+
+
+WORKER = "(VllmWorker-0 pid=7) ERROR 01-04 12:27:26 [multiproc_executor.py:1138] "
+ECHO = "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
+SIGQUIT = "Received sigquit from a child process.\n"
+
+
+@pytest.mark.parametrize(
+    ("status", "log", "kind", "cause"),
+    [
+        (1, printed("ModuleNotFoundError: No module named 'x'", prefix=WORKER) + printed(ECHO), "startup", "'x'"),
+        (1, printed("ImportError: an optional one", "ValueError: no such backend", ECHO), "startup", "no such"),
+        (1, printed(ECHO), "crash", "without a word"),
+        (1, "Rank 0 scheduler is dead. Exit code: -9\n" + printed("EOFError"), "crash", "SIGKILL"),
+        (
+            -9,
+            printed("torch.OutOfMemoryError: CUDA out of memory", "RuntimeError: Connection reset") + SIGQUIT,
+            "memory",
+            "CUDA",
+        ),
+        (-9, printed("ValueError: a request that it lived through"), "crash", "SIGKILL"),
+        (2, "main.py: error: unrecognized arguments: --x", "startup", "--x"),
+    ],
+)
+def test_a_servers_own_error_is_told_from_its_echoes(status, log, kind, cause):
+    fault = of_server_exit(status, log, starting=True)
+    assert (fault.kind, fault.retryable) == (kind, kind != "startup")
     assert cause in fault.cause
 
 

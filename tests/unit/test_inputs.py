@@ -138,6 +138,36 @@ def test_the_example_configs_are_sound(path):
     assert configs.build(configs.read_file(path)).rollout.num_rollout > 1
 
 
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["engine.tensor_parallel_size=2"], "needs backend: sglang or vllm"),
+        (["engine.backend=vllm", "engine.weight_sync=collective"], "needs backend: sglang"),
+        (["engine.backend=vllm", "engine.args=[--api_key=hunter2]"], "cannot hold --api-key,"),
+        (["engine.backend=vllm", "engine.urls=['http://me:hunter2@a:1']"], "must hold no key"),
+        (["engine.backend=vllm", "engine.urls=['a:1']"], "like http://HOST:PORT"),
+        (["engine.backend=vllm", "engine.urls=['http://a:1', 'http://a:1/']"], "twice"),
+        (["engine.backend=vllm", "engine.urls=['http://a:1']", "colocate=true"], "needs an engine's GPU"),
+        (["engine.backend=sglang", "engine.weight_sync=collective", "colocate=yes"], "must be file"),
+        (["trainer.world_size=2", "trainer.tensor_model_parallel_size=2"], "need backend: megatron"),
+        (["trainer.backend=megatron", "trainer.tensor_model_parallel_size=2"], "must be a multiple"),
+        (["trainer.backend=megatron", "trainer.fsdp=true"], "fsdp is for"),
+    ],
+)
+def test_back_ends_that_cannot_work_are_refused(tmp_path, overrides, words):
+    (path := tmp_path / "config.yaml").write_text(CONFIG)
+    with pytest.raises(Refusal, match=words) as refusal:
+        planning.intend(planning.Command(path, overrides), State())
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("backend", "default"), [("embedded", True), ("sglang", False), ("vllm", False)])
+def test_only_the_embedded_engine_is_deterministic_unless_asked(backend, default):
+    settings = {"model": "m", "data.path": "d", "reward.type": "math", "engine.backend": backend}
+    assert configs.build(settings).deterministic == default
+    assert configs.build(settings | {"deterministic": True}).deterministic
+
+
 def test_every_setting_is_documented():
     page = (ROOT / "docs" / "configuration.md").read_text()
     assert [key for key in configs.KEYS if f"`{key}`" not in page] == []

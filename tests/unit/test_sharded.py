@@ -1,6 +1,7 @@
 """FSDP and Megatron, in every layout, against the one-rank torch trainer."""
 
 import asyncio
+import inspect
 import math
 import shutil
 
@@ -16,6 +17,9 @@ from tests.support.families import SHAPE
 from tests.support.ranks import PROBE, Bench, running_spare
 from tests.unit.test_trainer import make_groups
 from workers.models import pieces
+from workers.models.source import find_model
+from workers.trainers.config import TrainerConfig
+from workers.trainers.messages import Form
 
 # Odd sizes, so that no rank's share is even.
 ODD = SHAPE | {"vocab_size": 51, "intermediate_size": 69, "num_attention_heads": 6, "num_key_value_heads": 3}
@@ -172,6 +176,42 @@ def test_a_batch_with_nothing_to_learn_has_no_gradient(launch, models, tmp_path,
     (groups,) = lessons_for(folder := models("llama"), 1)
     (metrics,), _ = run(Bench(launch, tmp_path, folder), layout, [groups[2:3]])
     assert set(metrics.values()) == {0}
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+def test_megatron_matches_on_a_pretrained_model(launch, tmp_path, monkeypatch):
+    """Its 3 key-value heads do not divide by 2. Only a pretrained model shows some mistakes in RoPE."""
+    folder = find_model("HuggingFaceTB/SmolLM2-135M-Instruct").folder()
+    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode("A baker fills 14 trays with 36 rolls each.")
+    lessons, layout = lessons_for(folder, 3), megatron(2, tp=2)
+    expected = run(Bench(launch, tmp_path / "plain", folder), {}, lessons, lr=2e-5, max_tokens=200)
+    actual = run(Bench(launch, tmp_path / "megatron", folder), layout, lessons, lr=2e-5, max_tokens=200)
+    assert_agree(actual, expected, atol=1e-6)
+
+    async def logits():
+        async with Bench(launch, tmp_path / "logits", folder).team(**layout) as bench:
+            await bench.trainers.pack(bench.state.weights, Form())  # This puts the weights in the model.
+            children = [child for host in bench.hosts for child in host.children.values()]
+            return (await asyncio.gather(*(child.call("logits", tokens) for child in children)))[-1][0]
+
+    monkeypatch.setattr(TrainerConfig, "rank_class", "tests.support.logits_rank:LogitsRank")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([tokens]))
+    torch.testing.assert_close(torch.from_numpy(asyncio.run(logits())), reference.logits[0], atol=2e-4, rtol=0)
+    shutil.rmtree(tmp_path)
+
+
+def test_megatrons_flaws_are_still_there():
+    """Each has a workaround in workers/trainers/megatron, which can go when its line here fails."""
+    from megatron.core import parallel_state
+    from megatron.core.pipeline_parallel import schedules
+    from megatron.core.tensor_parallel import mappings
+    from megatron.core.transformer.moe import moe_utils
+
+    assert 'device="cuda"' in inspect.getsource(schedules)
+    assert not hasattr(moe_utils, "te_general_gemm")
+    assert "all_reduce(input_.contiguous()" in inspect.getsource(mappings._reduce)
+    assert "_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP" not in inspect.getsource(parallel_state.destroy_model_parallel)
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.data())

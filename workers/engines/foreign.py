@@ -17,7 +17,7 @@ from workers.context import Context
 from workers.engines.client import FAILURES, EngineError, describe
 from workers.engines.config import EngineConfig
 from workers.engines.dialect import NO_WEIGHTS, Dialect, check_version
-from workers.engines.messages import Endpoint, Terms, Update
+from workers.engines.messages import Endpoint, Request, Terms, Update
 from workers.records import is_intact
 from workers.shell import Shell
 
@@ -73,6 +73,8 @@ class ForeignHost(Shell, abc.ABC):
                 self._compare(await self._patiently(self._client.score(list(self.context.facts.probe))), update.probe)
                 await self._patiently(self._client.label(update.weights))
                 check_version({await self._patiently(self._client.version())}, update.weights)
+                if self.context.deterministic and not self._synced_once:
+                    await self._patiently(self._check_seeds(update.weights))
             self._weights, self._synced_once = update.weights, True
             self._probing = asyncio.create_task(self._probe_forever())
             return None
@@ -131,6 +133,15 @@ class ForeignHost(Shell, abc.ABC):
             cause = f"it does not hold the weights that it was sent: its log-probabilities are off by {diff:.3g}"
             advice = "If it quantizes the model, raise engine.max_log_prob_diff. See also engine.scramble."
             raise FaultError(Fault("engine", f"{cause}, and {most:g} is allowed", advice=advice))
+
+    async def _check_seeds(self, weights: str) -> None:
+        request = Request("", weights, list(self.context.facts.probe), 8, temperature=3.0, seed=1)
+        first, second = [[t async for chunk in self._client.generate(request) for t in chunk.tokens] for _ in range(2)]
+        if first != second:
+            advice = (
+                "Set deterministic: false. SGLang 0.5 heeds them only with --enable-deterministic-inference, on GPUs."
+            )
+            raise FaultError(Fault("startup", "it ignores the seeds of requests", advice=advice, retryable=False))
 
     async def _patiently(self, work: Awaitable[T], watch: StallWatch | None = None) -> T:
         """Raises a hang if the server takes far longer than it ever has."""

@@ -105,7 +105,7 @@ class OwnedHost(ForeignHost):
             elif lost := next((part for part in self._parts.values() if not part.is_alive()), None):
                 await expires(child.ended, TICK)  # For its last words to reach the log.
                 fault = child.diagnose(None)
-                child.condemn(structs.replace(fault, cause=f"its {lost.role}: {fault.cause}"))
+                child.condemn(structs.replace(fault, cause=f"it has lost its {lost.role}: {fault.cause}"))
         if child is self._child:
             self._withdraw()
         await client.close()

@@ -22,6 +22,7 @@ _ON_CPU = (
     *("--device", "cpu", "--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
     *("--max-total-tokens", 16384, "--disable-overlap-schedule"),
 )
+_ONE_AT_A_TIME = ("--max-running-requests", 1, "--disable-radix-cache")  # A CPU has no batch-invariant kernels.
 _NOT_FOUND = 404
 
 
@@ -60,7 +61,8 @@ class SGLang(Dialect):
             *("--log-level", "warning"),
             *(_ON_CPU if on_cpu else ("--mem-fraction-static", f"{config.memory_fraction:.3f}")),
         ]
-        arguments += ["--enable-deterministic-inference"] * launch.deterministic
+        if launch.deterministic:
+            arguments += _ONE_AT_A_TIME if on_cpu else ["--enable-deterministic-inference"]
         arguments += ["--enable-memory-saver"] * (launch.colocated and not on_cpu)
         # Without the override, its schedulers meet at a port that is open on every interface.
         env = {

@@ -67,7 +67,10 @@ class Vllm(Dialect):
         arguments += ["--enable-sleep-mode"] * (launch.colocated and not on_cpu)
         env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_HOST_IP": launch.address, "VLLM_NO_USAGE_STATS": "1"}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(launch.scratch), os.environ.get("PYTHONPATH")]))
-        env |= {"VLLM_BATCH_INVARIANT": "1"} if launch.deterministic else {}
+        if launch.deterministic and on_cpu:  # It has no batch-invariant kernels.
+            arguments += ["--max-num-seqs", 1, "--no-enable-prefix-caching"]
+        elif launch.deterministic:
+            env["VLLM_BATCH_INVARIANT"] = "1"
         return arguments, env | ({"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"} if on_cpu else {})
 
     def _encode(self, request: Request) -> tuple[str, object]:

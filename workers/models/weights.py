@@ -43,6 +43,8 @@ def read_config(folder: str) -> Any:
 
 def empty_model(config: Any, device: str, **options: Any) -> Any:
     """The model in float32 and without dropout. Its weights are whatever the memory held."""
+    if getattr(config, "attn_logit_softcapping", None):  # In transformers 5.19, the default attention ignores it.
+        options.setdefault("attn_implementation", "eager")
     with no_init_weights(), torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, trust_remote_code=False, **options

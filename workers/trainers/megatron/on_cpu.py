@@ -26,7 +26,7 @@ def install() -> None:
     # Otherwise transformers' from_pretrained leaves RoPE's frequencies uninitialised, and says nothing.
     _device_constructors()
     stream, cpu = _NoStream(), torch.device("cpu")
-    patches: dict[Any, dict[str, Callable[..., Any]]] = {
+    patches: dict[Any, dict[str, Any]] = {
         torch: {"tensor": _on_cpu(torch.tensor), "zeros": _on_cpu(torch.zeros)},
         torch.Tensor: {"cuda": lambda tensor, *_, **__: tensor, "type": _typed_for_optimizers(torch.Tensor.type)},
         torch.cuda: {

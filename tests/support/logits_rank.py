@@ -1,0 +1,17 @@
+"""A Megatron rank that can also be asked for its logits."""
+
+import torch
+from megatron.core import tensor_parallel
+
+from workers.trainers.batching import Example
+from workers.trainers.megatron.rank import MegatronRank
+
+
+class LogitsRank(MegatronRank):
+    @torch.no_grad()
+    def logits(self, tokens):
+        def ending(_, __, hidden):
+            own = self._model.logits(hidden[:, 0])
+            return hidden.new_zeros(()), tensor_parallel.gather_from_tensor_model_parallel_region(own)
+
+        return [each.numpy() for each in self._run([[Example([*tokens, 0], [0.0], 0.0)]], ending)]
