@@ -33,8 +33,9 @@ engines: $(foreach engine,sglang sglang-0.5 vllm,.engines/$(engine)/.installed)
 		cp tests/engines/cpu/$$shim.py $$site && echo "import $$shim" > $$site/$$shim.pth
 	touch $@
 
+# An engine's first start compiles the few of its modules that it uses.
 test-engines: install engines
-	$(BIN)/pytest -n $(JOBS) --dist loadgroup tests/engines
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n $(JOBS) --dist loadgroup tests/engines
 
 lint: install
 	$(BIN)/ruff check .

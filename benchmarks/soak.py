@@ -16,13 +16,13 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.cluster import scratch_of
 from orchestrator.drill import final_state, measure, workspace
 from orchestrator.folder import read_holder
 from orchestrator.injector import Target, random_strikes
 from orchestrator.journal import Follower
 from orchestrator.progress import table
 from tests.support import tiny
+from workers.layout import scratch_of
 
 COUNTS = dict.fromkeys(["rollout", "engine", "trainer", "engine_actor", "trainer_actor"], 2)
 COUNTS |= dict.fromkeys(["supervisor", "reward", "tokenizer", "agent", "spare"], 1)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import secrets
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,8 @@ from health.processes import Process
 from orchestrator.placement import Node
 from workers.forking.child import Child, ChildFailed
 from workers.forking.wire import Spec
-from workers.layout import Layout
+from workers.layout import Layout, scratch_of
 from workers.records import checksum
-
-_LONGEST_TEMP = 16  # Ray puts sockets 70 characters below its folder, and a socket's path may have 107.
 
 
 def private_environment(token: str) -> dict[str, str]:
@@ -41,12 +38,6 @@ def private_environment(token: str) -> dict[str, str]:
             "RAY_USE_UVLOOP": "0",
         }
     )
-
-
-def scratch_of(launch: str) -> str:
-    """The embedded Ray's folder."""
-    temp = tempfile.gettempdir()
-    return f"{temp if len(temp) <= _LONGEST_TEMP else '/tmp'}/slime-{launch}"
 
 
 class Cluster:

@@ -1,7 +1,7 @@
 """The engines as one: starting them, and seeing to it that those in service hold the committed weights."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import structs
 
@@ -41,13 +41,14 @@ class Engines:
     async def start(self) -> None:
         await self._start(self._actors)
 
-    async def muster(self, *, all_of_them: bool) -> None:
+    async def muster(self, *, all_of_them: bool, on_none: Callable[[], Awaitable[None]]) -> None:
         """Settles which ones serve the next rollout. One is enough, if the others would take long."""
         for _ in range(ticks(patience := self._context.health.capacity_timeout)):
             ready = [] if all_of_them or not self.form.foreign else await self._those_up()
             self._serving = await self._start(ready or self._actors)
             if self._serving:
                 return
+            await on_none()
             await asyncio.sleep(TICK)
         advice = "Bring one back, or raise health.capacity_timeout."
         fault = Fault(

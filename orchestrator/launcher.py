@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import secrets
-import shutil
 import signal
 import time
 from pathlib import Path
@@ -16,7 +15,7 @@ from health.faults import Action, Fault, Incident, Refusal
 from health.limits import raise_descriptor_limit
 from orchestrator import config as configs
 from orchestrator import events, folder, metrics_file, planning, preflight
-from orchestrator.cluster import Cluster, scratch_of
+from orchestrator.cluster import Cluster
 from orchestrator.exits import FAILED, FINISHED, STOPPED
 from orchestrator.journal import Follower
 from orchestrator.link import Brief, Ending
@@ -29,6 +28,7 @@ from workers.checkup import check_node
 from workers.context import Context
 from workers.engines.config import KEY_VARIABLE
 from workers.forking.keeper import POLITE_SIGNALS
+from workers.layout import scratch_of
 
 _POLL = 0.1
 
@@ -44,7 +44,7 @@ def launch(command: Command, run_dir: Path) -> int:
     holder = folder.Holder(secrets.token_hex(5), processes.identify("launcher"))
     claim = folder.Claim(run_dir, holder)
     if (last := claim.predecessor) and not last.process.is_alive():  # It lives if this folder is a copy of its own.
-        shutil.rmtree(scratch_of(last.launch), ignore_errors=True)
+        _remove_scratch(last.launch)
     try:
         return Launcher(command, claim, holder).main()
     except Refusal:
@@ -53,6 +53,12 @@ def launch(command: Command, run_dir: Path) -> int:
         raise
     finally:
         processes.kill_descendants()
+        _remove_scratch(holder.launch)
+
+
+def _remove_scratch(launch: str) -> None:
+    scratch = Path(scratch_of(launch))
+    folder.remove(scratch.parent.glob(f"{scratch.name}*"))
 
 
 class Launcher:

@@ -149,7 +149,8 @@ def packed_bytes(config: Config, facts: ModelFacts) -> int:
 def disk_needed(config: Config, facts: ModelFacts) -> int:
     """An old checkpoint goes only once a newer one is whole."""
     saves = -(-config.rollout.num_rollout // config.checkpoint.interval)
-    return min(saves, config.checkpoint.keep + 1) * facts.snapshot_bytes
+    published = packed_bytes(config, facts) if config.engine.urls and config.engine.weight_sync == "file" else 0
+    return min(saves, config.checkpoint.keep + 1) * facts.snapshot_bytes + published
 
 
 def check_room(config: Config, facts: ModelFacts, layout: Layout, findings: list[Finding]) -> list[Finding]:

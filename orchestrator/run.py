@@ -68,12 +68,12 @@ class Run:
         packed = await self._pack() if self._turns.holder == "trainers" else None
         await self._turns.give("engines")
         await self._rollouts_up
-        await self._engines.muster(all_of_them=self._turns.shared)
+        await self._engines.muster(all_of_them=self._turns.shared, on_none=self._route)
         if not self._engines.hold(self.state.weights):
             packed = packed or await self._pack()
             await self._turns.give("engines")
             await self._engines.load(self._weights, packed)
-        await asyncio.gather(*(rollout.call("route", self._engines.endpoints) for rollout in self._rollouts))
+        await self._route()
         self._synced.set()
         return self._weights
 
@@ -165,6 +165,9 @@ class Run:
         await self._trainers.restore(lambda: self._turns.wait_for("trainers"))
         await self.save_if_due()
 
+    async def _route(self) -> None:
+        await asyncio.gather(*(rollout.call("route", self._engines.endpoints) for rollout in self._rollouts))
+
     async def _ready_to_compute(self) -> None:
         await self._turns.give("trainers")
         await self._restored
@@ -175,12 +178,12 @@ class Run:
 
     async def _pack(self) -> Packed:
         """On shared GPUs, one engine's restart must not put the others to sleep if that can be helped."""
-        weights = self.state.weights
-        if self._turns.holder == "engines" and weights and (packed := await self._trainers.packed(weights)):
+        weights, form = self.state.weights, self._engines.form
+        if self._turns.holder == "engines" and weights and (packed := await self._trainers.packed(weights, form)):
             return packed
         await self._ready_to_compute()
         self._enter("sync")
-        return await self._trainers.pack(self._weights, self._engines.form)
+        return await self._trainers.pack(self._weights, form)
 
     async def _inherit_all(self) -> None:
         await asyncio.gather(*map(self._inherit, self._ranks))

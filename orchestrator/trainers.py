@@ -74,9 +74,9 @@ class Trainers:
     async def pack(self, version: WeightVersion, form: Form) -> Packed:
         return (await self._all("pack", version, form))[0]
 
-    async def packed(self, version: WeightVersion) -> Packed | None:
+    async def packed(self, version: WeightVersion, form: Form) -> Packed | None:
         """What has been packed already, which takes no GPU."""
-        return await self._ranks[0].call("packed", version)
+        return await self._ranks[0].call("packed", version, form)
 
     async def publish(self, version: WeightVersion, form: Form, packed: Packed, machine: str) -> str:
         holders = self._ranks if self._config.needs_no_packing(form) else self._ranks[:1]
@@ -104,7 +104,8 @@ class Trainers:
     async def _are_whole(self) -> bool:
         holdings, want = await self._start(), self._state().weights
         groups = {holding.group for holding in holdings}
-        return len(groups) == 1 and None not in groups and all(want in self._usable(holding) for holding in holdings)
+        in_one_group = len(groups) == 1 and None not in groups
+        return want is not None and in_one_group and all(want in self._usable(holding) for holding in holdings)
 
     def _usable(self, holding: Holding) -> list[WeightVersion | None]:
         return [*holding.versions, *([holding.stepping_from] if self._state().batch else [])]

@@ -1,6 +1,9 @@
 """Where things lie in a run folder."""
 
+import tempfile
 from pathlib import Path
+
+_LONGEST_TEMP = 16  # Ray puts sockets 70 characters below its folder, and a socket's path may have 107.
 
 
 class Layout:
@@ -25,6 +28,12 @@ class Layout:
 
     def log(self, role: str, index: int = 0) -> Path:
         return self.logs / f"{role}-{index}.log"
+
+
+def scratch_of(launch: str) -> str:
+    """The embedded Ray's folder, outside the run folder. The names of the engines' begin with it."""
+    temp = tempfile.gettempdir()
+    return f"{temp if len(temp) <= _LONGEST_TEMP else '/tmp'}/slime-{launch}"
 
 
 def rollout_prefix(lineage: int, rollout_id: int) -> str:

@@ -17,8 +17,10 @@ from safetensors.torch import save_file
 
 from health import processes
 from health.faults import FaultError
+from health.probes import StallWatch
 from tests.engines.conftest import settings_for
 from tests.support.ranks import PROBE, Bench, running_spare
+from tests.support.runs import paused
 from tests.unit.test_engine import assert_matches
 from workers.engines.broadcaster import Broadcaster
 from workers.engines.client import REFUSED, WRONG_WEIGHTS, EngineError
@@ -144,6 +146,32 @@ def test_log_probs_match_transformers_before_and_after_an_update(engine):
 def test_a_seed_decides_the_sample(engine):
     first, second = (engine.run(engine.generates_right()) for _ in range(2))
     assert [result.tokens for result in first] == [result.tokens for result in second]
+
+
+@on(*FOREIGN)
+def test_a_server_that_ignores_seeds_is_refused_for_a_deterministic_run(engine):
+    with pytest.raises(FaultError, match="seeds") if engine.name == "sglang-0.5" else contextlib.nullcontext():
+        engine.run(engine.host._check_seeds(engine.update.weights))
+    assert engine.run(engine.host._client.misfit()) is None
+
+
+@on(*FOREIGN)
+@pytest.mark.parametrize("how", ["paused", "frozen"])
+def test_a_server_that_answers_and_does_not_generate_is_found(engine, how, monkeypatch):
+    async def scenario():
+        engine.host._notices.clear()
+        with contextlib.ExitStack() as stack:
+            if how == "paused":
+                await engine.host._client.pause()
+            else:
+                stack.enter_context(paused(next(p for p in engine.host.roster() if p.role == "scheduler")))
+            while not engine.host._notices:
+                await asyncio.sleep(0.1)
+        return engine.host._notices.popitem()[1]
+
+    monkeypatch.setattr(engine.host, "_generation", StallWatch(2))
+    notice = engine.run(scenario())
+    assert (notice.fault.kind, notice.process) == ("hang", engine.endpoint.process)
 
 
 @every

@@ -115,7 +115,9 @@ def test_vllm_survives_a_killed_parent_and_leaves_no_orphan(job):
         job.hold(4).wait_for(lambda view: view.trained == 4)
     job.reach(4)
     assert not any(process.is_running() for process in tree) and not any(map(os.path.exists, files))
+    files = shared_files(tree_of(job.process("engine")))
     assert finish_soundly(job) == [("engine", "crash", "restart worker")]
+    assert not any(map(os.path.exists, files))
 
 
 @pytest.mark.parametrize(
@@ -162,6 +164,11 @@ def server_of_our_own(home, assets, key):
             os.unlink(path)
 
 
+def scheduler_of(server):
+    (pid,) = [p.pid for p in tree_of(server) if "sglang::scheduler" in " ".join(p.cmdline())]
+    return processes.identify("scheduler", 0, pid)
+
+
 def generates(server):
     assert server.poll() is None
     with contextlib.suppress(httpx.TransportError):
@@ -183,15 +190,16 @@ def test_external_servers_go_out_of_service_and_come_back_but_are_never_killed(j
 
         job.env[KEY_VARIABLE] = key
         job.hold(1).launch(*arguments).reach(1)
-        (scheduler,) = [p for p in tree_of(b) if "scheduler" in " ".join(p.cmdline())]
-        with paused(processes.identify("scheduler", 0, scheduler.pid)):
+        with paused(scheduler_of(b)):
             job.reach(3)
             assert version(a) == job.view.weights
-        until(lambda: version(b) and generates(b))
-        for rollout_id in range(4, 8):  # It is admitted between two rollouts.
+        until(lambda: generates(b))
+        for rollout_id in range(4, 7):  # It is admitted between two rollouts.
             if job.reach(rollout_id).weights == version(b):
                 break
         assert job.view.weights == version(b)
-        assert finish_soundly(job)[refused:] == [("engine", "hang", "take out of service")]
+        with paused(scheduler_of(a)), paused(scheduler_of(b)):
+            job.release().wait_for(lambda view: len(view.incidents) == refused + 3)
+        assert finish_soundly(job)[refused:] == [("engine", "hang", "take out of service")] * 3
         assert generates(a) and generates(b)
     assert not any(key.encode() in path.read_bytes() for path in job.layout.root.rglob("*") if path.is_file())

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import glob
 import json
 import os
 import signal
@@ -17,11 +18,10 @@ from safetensors.torch import load_file
 
 from health import processes
 from orchestrator import events
-from orchestrator.cluster import scratch_of
 from orchestrator.injector import Strike, Target
 from orchestrator.journal import Follower, history
 from orchestrator.status import read_view
-from workers.layout import Layout
+from workers.layout import Layout, scratch_of
 from workers.records import from_lines
 
 SUPPORT = Path(__file__).parent
@@ -220,7 +220,7 @@ class Job:
         assert set(self.leftovers()) - set(self.spared()) == set(), self.output
         assert "Traceback" not in self.output or code == 3, self.output
         if self.layout.journal.exists():
-            assert not any(os.path.exists(scratch_of(launch.id)) for launch in self.events(events.Launched))
+            assert not any(glob.glob(f"{scratch_of(launch.id)}*") for launch in self.events(events.Launched))
         return self
 
     def leftovers(self):

@@ -25,6 +25,7 @@ from workers.engines.foreign import ForeignHost
 from workers.engines.messages import Endpoint, Terms
 from workers.forking.child import Child, ChildFailed
 from workers.forking.wire import Activity, Spec
+from workers.layout import scratch_of
 
 _RESERVED_DESCRIPTORS = 128
 _QUIET = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1", "NO_COLOR": "1"}
@@ -68,7 +69,7 @@ class OwnedHost(ForeignHost):
         model = await asyncio.to_thread(context.model.folder)
         with network.listen_on(self.address) as probe:
             port = probe.getsockname()[1]
-        scratch = Path(tempfile.mkdtemp(prefix="slime-", dir="/tmp"))  # Its sockets' paths must be short.
+        scratch = Path(tempfile.mkdtemp(prefix=f"{scratch_of(context.launch)}-"))
         launch = Launch(
             config, model, context.device, self.address, port, scratch, context.deterministic, self._terms.colocated
         )

@@ -67,7 +67,7 @@ class Router:
 
     async def route(self, endpoints: list[Endpoint], clients: int, reserve: int) -> None:
         """From now on, uses these engines, which `clients` routers share. Leaves `reserve` descriptors unused."""
-        if self._room is None:
+        if self._room is None and endpoints:
             # Every engine may be left with a full set of idle connections.
             own = spare_descriptors(_RESERVED_DESCRIPTORS + reserve) // len(endpoints)
             theirs = min(endpoint.connections for endpoint in endpoints) // clients
@@ -111,7 +111,8 @@ class Router:
         return result
 
     def _choose(self, request: Request, affinity: int) -> _Route:
-        routes = list(self._routes.values())
+        if not (routes := list(self._routes.values())):
+            raise TimeoutError("no engine is in service")
         turn, rested = affinity % len(routes), time.monotonic() - _REST
         return min(routes[turn:] + routes[:turn], key=lambda r: (max(r.failed_at, rested), r.load[request.lane]))
 
@@ -144,7 +145,9 @@ class Router:
             if status in (400, 413):
                 raise FaultError(Fault("sample", f"the engine refused the prompt: {error}")) from error
             failures[route.endpoint] += 1
-            self._note_failure(route, error, persistent=failures[route.endpoint] % _FAILED_ROUNDS == 0)
+            # The death of someone else's server shows only in its probes, which must have had their say by then.
+            rounds = _FAILED_ROUNDS * (5 if route.endpoint.external else 1)
+            self._note_failure(route, error, persistent=failures[route.endpoint] % rounds == 0)
             raise
         # Only now is it known that the engine lives. Had it died, its death would be the incident.
         if route.unreported and began > route.failed_at:

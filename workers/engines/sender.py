@@ -18,6 +18,8 @@ _NEVER = datetime.timedelta(days=365)
 class Sender:
     def __init__(self, device: str, address: str, size: int) -> None:
         os.environ.update(network.collective_environment(address))
+        for name in ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE"):  # As SGLang sets them. A group's members must agree.
+            os.environ.setdefault(name, "0")
         torch.set_num_threads(1)
         self._device, self._size, listener = device, size, network.listen_on(address)
         self._port: int = listener.getsockname()[1]

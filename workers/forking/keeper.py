@@ -64,14 +64,19 @@ def _keep(connection: socket.socket) -> None:
         connection.sendall(frame((child, processes.identify("keeper"))))
         status = _wait(pid, connection, shared)
     finally:
+        _tidy(spec, shared)  # A large process takes seconds to die, and the launcher may end this one meanwhile.
         processes.kill_descendants()
-        if shared:
-            shared.remove()
+        _tidy(spec, shared)
         if relay.is_alive():
             relay.join(1)
-        if spec.scratch:
-            shutil.rmtree(spec.scratch, ignore_errors=True)
     connection.sendall(frame((status, status == -signal.SIGKILL and oom_kills() > kills)))
+
+
+def _tidy(spec: Spec, shared: SharedFiles | None) -> None:
+    if shared:
+        shared.remove()
+    if spec.scratch:
+        shutil.rmtree(spec.scratch, ignore_errors=True)
 
 
 def _relay(output: int, spec: Spec) -> None:

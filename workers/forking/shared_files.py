@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 _FOLDER = Path("/dev/shm")
-_TRANSIENT = re.compile(r"psm_|sem\.|sglang_|vllm|nccl-|torch_|cuda\.shm")
+_TRANSIENT = re.compile(r"psm_|sem\.|sglang_|sgl_shm_|vllm|nccl-|torch_|cuda\.shm")
 _LOOKS = 5
 
 

@@ -26,8 +26,9 @@ transformers.logging.disable_progress_bar()
 def prepare_torch(device: str, threads: int, *, deterministic: bool) -> None:
     torch.set_num_threads(threads)
     if device == "cuda" and deterministic:
-        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        os.environ.update(CUBLAS_WORKSPACE_CONFIG=":4096:8", NVTE_ALLOW_NONDETERMINISTIC_ALGO="0")
         torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def import_family(family: str) -> None:

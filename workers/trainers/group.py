@@ -30,6 +30,8 @@ class ProcessGroup:
     def join(self, meeting_place: str, address: str, device: str) -> None:
         """The ranks meet in a file, so there is no port to race for, and they listen on `address` alone."""
         os.environ.update(collective_environment(address))
+        for name in ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING"):  # They end the survivors.
+            os.environ.setdefault(name, "0")
         store, hook = dist.FileStore(meeting_place, self.size), sys.excepthook
         store.set_timeout(NEVER)
         backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"

@@ -219,7 +219,11 @@ class TrainerHost(Shell):
                 self._packed = version, self._group, Packed(checksum, probe)
             return self._packed[2]
 
-    async def packed(self, version: WeightVersion) -> Packed | None:
+    async def packed(self, version: WeightVersion, form: Form) -> Packed | None:
+        if not any(slot.version == version for slot in self._slots):
+            return None
+        if self._config.needs_no_packing(form):
+            return Packed(version.digest, [])
         return self._packed[2] if self._packed and self._packed[0] == version else None
 
     @_setbacks
