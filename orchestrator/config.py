@@ -54,6 +54,8 @@ class Config(Section, frozen=True):
     metrics: MetricsConfig = MetricsConfig()
 
     def __post_init__(self) -> None:
+        if self.engine.backend == "vllm" and not 0.01 <= self.rollout.temperature <= 2:
+            raise Refusal("With vLLM, rollout.temperature must be from 0.01 to 2.")
         if self.colocate and self.engine.weight_sync == "collective":
             raise Refusal("With colocate, engine.weight_sync must be file: NCCL cannot join two processes of one GPU.")
         if self.colocate and self.trainer.world_size > self.engine.gpus:

@@ -149,7 +149,12 @@ def server_of_our_own(home, assets, key):
     launch = Launch(EngineConfig("sglang"), str(assets / "model"), "cpu", "127.0.0.1", port, home, False, False)
     arguments, env = client_class("sglang").command(launch)
     arguments.remove("--incremental-streaming-output")
-    env = os.environ | env | network.collective_environment("127.0.0.1") | {KEY_VARIABLE: key, "OMP_NUM_THREADS": "1"}
+    env = (
+        {"FIRST": "for setproctitle", **os.environ}
+        | env
+        | network.collective_environment("127.0.0.1")
+        | {KEY_VARIABLE: key, "OMP_NUM_THREADS": "1"}
+    )
     with (home / "log").open("wb") as log:
         command = [ENVIRONMENTS / "sglang-0.5" / "bin" / "python", *map(str, arguments)]
         server = subprocess.Popen(command, env=env | {"TMPDIR": str(home)}, stdout=log, stderr=log)

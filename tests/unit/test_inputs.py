@@ -151,6 +151,7 @@ def test_the_example_configs_are_sound(path):
         (["engine.backend=sglang", "engine.weight_sync=collective", "colocate=yes"], "must be file"),
         (["trainer.world_size=2", "trainer.tensor_model_parallel_size=2"], "need backend: megatron"),
         (["trainer.backend=megatron", "trainer.tensor_model_parallel_size=2"], "must be a multiple"),
+        (["engine.backend=vllm", "rollout.temperature=3"], "from 0.01 to 2"),
         (["trainer.backend=megatron", "trainer.fsdp=true"], "fsdp is for"),
     ],
 )

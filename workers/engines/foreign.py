@@ -135,7 +135,7 @@ class ForeignHost(Shell, abc.ABC):
             raise FaultError(Fault("engine", f"{cause}, and {most:g} is allowed", advice=advice))
 
     async def _check_seeds(self, weights: str) -> None:
-        request = Request("", weights, list(self.context.facts.probe), 8, temperature=3.0, seed=1)
+        request = Request("", weights, list(self.context.facts.probe), 8, temperature=2.0, seed=1)
         first, second = [[t async for chunk in self._client.generate(request) for t in chunk.tokens] for _ in range(2)]
         if first != second:
             advice = (

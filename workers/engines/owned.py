@@ -75,15 +75,10 @@ class OwnedHost(ForeignHost):
         )
         arguments, needed = dialect.command(launch)
         python = config.python or sys.executable
-        env = os.environ | _QUIET | network.collective_environment(self.address) | needed
-        env |= {KEY_VARIABLE: context.secret, "TMPDIR": str(scratch), "OMP_NUM_THREADS": str(config.threads or 1)}
-        env["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])  # It builds kernels with ninja.
-        env["no_proxy"] = ",".join(filter(None, [self.address, env.get("no_proxy", env.get("NO_PROXY"))]))
-        command, log = (
-            tuple(map(str, [python, "-P", *arguments, *config.args])),
-            context.layout.log("engine", self.identity.index),
-        )
-        spec = Spec("engine", self.identity.index, "", str(log), env, str(scratch), command=command)
+        command = tuple(map(str, [python, "-P", *arguments, *config.args]))
+        env = self._environment(launch, python) | needed
+        log = str(context.layout.log("engine", self.identity.index))
+        spec = Spec("engine", self.identity.index, "", log, env, str(scratch), command=command)
         self._child = child = self.adopt(await Child.start(spec, None))
         url, room = network.url_of(self.address, port), spare_descriptors(_RESERVED_DESCRIPTORS)
         self._endpoint = Endpoint(child.process, url, room, config.backend, config.tensor_parallel_size)
@@ -97,6 +92,16 @@ class OwnedHost(ForeignHost):
                 await client.check_generation()
                 self._find_parts(child, client)
                 child.started = True
+
+    def _environment(self, launch: Launch, python: str) -> dict[str, str]:
+        # Its parts are known by their titles, which setproctitle cannot set once the first variable has been changed.
+        env = {"SLIME_RUN_ENGINE": str(self.identity.index), **os.environ, **_QUIET}
+        env |= network.collective_environment(self.address)
+        env |= {KEY_VARIABLE: self.context.secret, "TMPDIR": str(launch.scratch)}
+        env["OMP_NUM_THREADS"] = str(launch.config.threads or 1)
+        env["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])  # It builds kernels with ninja.
+        env["no_proxy"] = ",".join(filter(None, [self.address, env.get("no_proxy", env.get("NO_PROXY"))]))
+        return env
 
     async def _mind(self, child: Child, client: Dialect) -> None:
         """A server may outlive its scheduler, and go on answering."""
