@@ -13,13 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from health.faults import FaultError
 from tests.support.families import SHAPE
 from tests.support.ranks import PROBE, Bench, running_spare
 from tests.unit.test_trainer import make_groups
 from workers.models import pieces
 from workers.models.source import find_model
 from workers.trainers.config import TrainerConfig
-from workers.trainers.messages import Form
+from workers.trainers.messages import Form, Lesson
 
 # Odd sizes, so that no rank's share is even.
 ODD = SHAPE | {"vocab_size": 51, "intermediate_size": 69, "num_attention_heads": 6, "num_key_value_heads": 3}
@@ -176,6 +177,23 @@ def test_a_batch_with_nothing_to_learn_has_no_gradient(launch, models, tmp_path,
     (groups,) = lessons_for(folder := models("llama"), 1)
     (metrics,), _ = run(Bench(launch, tmp_path, folder), layout, [groups[2:3]])
     assert set(metrics.values()) == {0}
+
+
+def test_a_rank_that_leaves_between_two_calls_blames_nobody(launch, models, tmp_path):
+    async def work():
+        async with Bench(launch, tmp_path, models("llama")).team(**megatron()) as bench:
+            await bench.hosts[0].leave()
+            (child,), lesson = bench.hosts[0].children.values(), Lesson((), 1e-3, 1, skip=False)
+            for call in (
+                ("backward", lesson, 0, 1),
+                ("step", lesson, 0, 1),
+                ("pack", Form(), 0, 1),
+                ("load_pretrained", 0),
+            ):
+                with pytest.raises(FaultError, match="called off"):
+                    await child.call(*call)
+
+    asyncio.run(work())
 
 
 @pytest.mark.slow

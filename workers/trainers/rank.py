@@ -24,6 +24,7 @@ from workers.trainers.messages import Form, Lesson
 from workers.trainers.packing import write_whole_model
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_CALLED_OFF = Fault("connection", "the step was called off")
 _NUMERICAL_ADVICE = "Look at the rewards of the stored batch, or lower trainer.lr and go back with `resume --from`."
 
 
@@ -85,6 +86,7 @@ class Rank(abc.ABC):
         self._group.leave()
         if self._config.sharded:  # Such a model belongs to its process group.
             self._weights, self._moments, self._slots, self._loan = {}, {}, [], Loan()
+            self._stamp = None
             self._drop_model()
             gc.collect()
 
@@ -95,18 +97,18 @@ class Rank(abc.ABC):
             self._loan.give([*self._weights.values(), *self._moments.values(), *self._working_copies()])
 
     def load_pretrained(self, slot: int) -> None:
-        folder, (model, moments) = self._context.model.folder(), self._slots[slot]
+        folder, (model, moments) = self._context.model.folder(), self._slot(slot)
         pretrained = weights.tensors_of(weights.pretrained_model(folder, weights.stored_dtype(folder)))
         pieces.fill(model, owner.counting(pretrained.items()))
         for moment in owner.counting(moments.values()):
             moment.zero_()
 
     def load_files(self, slot: int, models: list[str], optimizers: list[str]) -> None:
-        for part, paths in zip(self._slots[slot], (models, optimizers), strict=True):
+        for part, paths in zip(self._slot(slot), (models, optimizers), strict=True):
             pieces.fill(part, owner.counting(pieces.read(paths)))
 
     def broadcast(self, slot: int, root: int) -> None:
-        for part in self._slots[slot]:
+        for part in self._slot(slot):
             for tensor in part.values():
                 self._group.broadcast(tensor, root)
 
@@ -142,6 +144,7 @@ class Rank(abc.ABC):
     def step(self, lesson: Lesson, slot: int, stamp: int) -> None:
         """Applies the gradient, and leaves the new state in `slot`."""
         self._stamp = None
+        self._require_model()
         with self._group.or_leave():
             if not lesson.skip:
                 self._update(lesson.lr)
@@ -159,6 +162,14 @@ class Rank(abc.ABC):
             probe = list(self._context.facts.probe)
             return self._score(Example(probe, [0.0] * (len(probe) - 1), 0.0)).tolist() if form.foreign else []
 
+    def _require_model(self) -> None:
+        if not self._slots:  # It was told to leave between two calls.
+            raise FaultError(_CALLED_OFF)
+
+    def _slot(self, number: int) -> tuple[Tensors, Tensors]:
+        self._require_model()
+        return self._slots[number]
+
     def _drop_model(self) -> None:
         self._model: Any = None
 
@@ -172,6 +183,7 @@ class Rank(abc.ABC):
 
     def _hold(self, slot: int, stamp: int) -> None:
         if stamp != self._stamp:
+            self._require_model()
             self._loan.take_back()
             with torch.no_grad():
                 self._attach(slot)
@@ -188,7 +200,7 @@ class Rank(abc.ABC):
 
     def _pairs(self, slot: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each tensor of the state, with its place in the slot."""
-        for live, held in zip((self._weights, self._moments), self._slots[slot], strict=True):
+        for live, held in zip((self._weights, self._moments), self._slot(slot), strict=True):
             yield from owner.counting((tensor, held[key]) for key, tensor in live.items())
 
     def _check_finite(self) -> None:
@@ -202,4 +214,4 @@ class Rank(abc.ABC):
     def _on_progress(self, *_: object) -> None:
         owner.advance()
         if owner.has_called():
-            raise FaultError(Fault("connection", "the step was called off"))
+            raise FaultError(_CALLED_OFF)
