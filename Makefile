@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Each end-to-end test runs a Ray cluster of its own, and spends much of its time waiting.
 JOBS ?= 2
+# Each run starts a dozen interpreters, which must not all compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow engines test-engines lint
 
@@ -33,9 +35,8 @@ engines: $(foreach engine,sglang sglang-0.5 vllm,.engines/$(engine)/.installed)
 		cp tests/engines/cpu/$$shim.py $$site && echo "import $$shim" > $$site/$$shim.pth
 	touch $@
 
-# An engine's first start compiles the few of its modules that it uses.
 test-engines: install engines
-	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n $(JOBS) --dist loadgroup tests/engines
+	$(BIN)/pytest -n $(JOBS) --dist loadgroup tests/engines
 
 lint: install
 	$(BIN)/ruff check .

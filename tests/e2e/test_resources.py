@@ -114,7 +114,7 @@ def test_tainted_state_is_rolled_back(job, undisturbed, file):
     job.reach(5)
     host = job.process("trainer_actor").pid
     for name in os.listdir(f"/proc/{host}/fd"):
-        if os.path.exists(path := f"/proc/{host}/fd/{name}") and f"{file}.safetensors" in os.readlink(path):
+        if os.path.exists(path := f"/proc/{host}/fd/{name}") and f"-{file} " in os.readlink(path):
             with open(path, "r+b") as memory:
                 memory.seek(-64, os.SEEK_END)
                 memory.write(b"\xff" * 32)
