@@ -21,8 +21,9 @@ demo: install
 test: install
 	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'not slow' tests/unit tests/e2e
 
+# These wait even more.
 test-slow: install
-	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'slow and not alone' tests/unit tests/e2e
+	$(BIN)/pytest -n $$(($(JOBS) + 1)) --dist worksteal -m 'slow and not alone' tests/unit tests/e2e
 	$(BIN)/pytest -m alone tests/unit tests/e2e
 
 # Each engine's own wheel, without its CUDA packages, and with stand-ins for the kernels that it lacks on a CPU.
