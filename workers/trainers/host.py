@@ -5,14 +5,13 @@ import contextlib
 import functools
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from health.faults import Fault, FaultError
 from health.limits import available_memory
 from health.probes import expires
 from health.processes import Process
 from workers.context import Context
-from workers.engines.broadcaster import Broadcaster
 from workers.engines.messages import Endpoint
 from workers.forking.child import Child, ChildGone
 from workers.forking.wire import Activity
@@ -22,6 +21,9 @@ from workers.shell import Shell
 from workers.trainers.config import TrainerConfig
 from workers.trainers.messages import Checkpoint, Form, Holding, Lesson, Outcome, Packed, Sums, digest_of
 from workers.trainers.snapshot import FILES_A_SLOT, Label, MemoryFile, Slot
+
+if TYPE_CHECKING:
+    from workers.engines.broadcaster import Broadcaster
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -69,13 +71,13 @@ class TrainerHost(Shell):
         self._outbox = MemoryFile("outbox", self._advance)
         self._packed: tuple[WeightVersion, str | None, Packed] | None = None
         """What the outbox holds, and the group that put it there."""
-        self._broadcaster = Broadcaster(self)
+        self._broadcaster: Broadcaster | None = None
 
     def roster(self) -> list[Process]:
         return [self.identity, *sorted(self.children, key=lambda process: process.role == "trainer")]
 
     def activity(self) -> tuple[Activity, Process]:
-        if self._broadcaster.is_busy:  # It has a deadline of its own.
+        if self._broadcaster and self._broadcaster.is_busy:  # It has a deadline of its own.
             return "idle", self.identity
         for process, child in self.children.items():
             if child.is_busy:
@@ -244,6 +246,9 @@ class TrainerHost(Shell):
 
     async def broadcast(self, version: WeightVersion, engines: list[Endpoint]) -> Fault | None:
         """Sends the packed weights to engines that are open for them."""
+        from workers.engines.broadcaster import Broadcaster  # Its HTTP libraries would slow every restart.
+
+        self._broadcaster = self._broadcaster or Broadcaster(self)
         async with self._working:
             assert self._packed and self._packed[0] == version
             return await self._broadcaster.send(self._outbox.path, engines)
