@@ -6,7 +6,7 @@ JOBS ?= 2
 # Each run starts a dozen interpreters, which must not all compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow engines test-engines lint
+.PHONY: install demo test test-slow engines test-engines test-extended lint
 
 install: $(VENV)/.installed
 
@@ -19,11 +19,11 @@ demo: install
 	$(BIN)/slime-run demo
 
 test: install
-	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'not slow' tests/unit tests/e2e
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'not slow and not extended' tests/unit tests/e2e
 
 # These wait even more.
 test-slow: install
-	$(BIN)/pytest -n $$(($(JOBS) + 1)) --dist worksteal -m 'slow and not alone' tests/unit tests/e2e
+	$(BIN)/pytest -n $$(($(JOBS) + 1)) --dist worksteal -m 'slow and not alone and not extended' tests/unit tests/e2e
 	$(BIN)/pytest -m alone tests/unit tests/e2e
 
 # Each engine's own wheel, without its CUDA packages, and with stand-ins for the kernels that it lacks on a CPU.
@@ -37,7 +37,10 @@ engines: $(foreach engine,sglang sglang-0.5 vllm,.engines/$(engine)/.installed)
 	touch $@
 
 test-engines: install engines
-	$(BIN)/pytest -n $(JOBS) --dist loadgroup tests/engines
+	$(BIN)/pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder -m 'not extended' tests/engines/test_runs.py tests/engines/test_contract.py
+
+test-extended: install engines
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m extended
 
 lint: install
 	$(BIN)/ruff check .

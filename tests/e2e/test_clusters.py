@@ -32,7 +32,7 @@ def test_joins_a_cluster_and_leaves_it_clean(job, undisturbed, cluster):
     assert cluster.holds_nothing()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_failed_start_leaves_nothing_that_breaks_the_next(job, undisturbed, cluster):
     job.script(
         "on_start",
@@ -52,7 +52,7 @@ def test_a_failed_start_leaves_nothing_that_breaks_the_next(job, undisturbed, cl
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["killed", "frozen"])
+@pytest.mark.parametrize("how", ["killed", pytest.param("frozen", marks=pytest.mark.extended)])
 def test_a_lost_nodes_work_moves_to_another(job, undisturbed, cluster, how):
     cluster.add("first", away=1)
     job.hold(4).launch("--address", cluster.address, AWAY, "rollout.resources={home: 1}", "engine.resources={home: 1}")
@@ -68,7 +68,7 @@ def test_a_lost_nodes_work_moves_to_another(job, undisturbed, cluster, how):
     assert {incident.fault.node for incident in job.state.incidents} == {"first"}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_lost_capacity_is_waited_for_until_a_deadline(job, undisturbed, cluster):
     cluster.add("first", away=1)
     job.hold(2).launch("--address", cluster.address, AWAY, "rollout.resources={home: 1}", "health.capacity_timeout=25")
@@ -131,7 +131,7 @@ def test_a_lost_head_that_is_not_ours_is_waited_for(job, undisturbed, cluster):
     assert ("ray_head", "crash", "restart everything") in job.incidents
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_without_a_launcher_the_run_saves_and_frees_the_cluster(job, undisturbed, cluster):
     def freed():
         return set(job.leftovers()) <= set(cluster.own_processes())
@@ -151,7 +151,7 @@ def test_without_a_launcher_the_run_saves_and_frees_the_cluster(job, undisturbed
     job.release().resume().finish_as(undisturbed())
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_doctor_checks_every_node(job, cluster):
     cluster.add("first")
     done = job.command("doctor", job.config, "--address", cluster.address, "engine.resources={away: 1}")

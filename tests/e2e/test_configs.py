@@ -36,7 +36,7 @@ def test_the_kuberay_jobs_command_passes_a_dry_run_and_fits_its_pods(job):
     assert float(re.search(r"host memory +([\d.]+)", plan)[1]) < int(limits["memory"].removesuffix("Gi"))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_slurm_script_asks_for_a_requeue_before_its_time_is_up_and_then_resumes(job, undisturbed):
     (scontrol := job.home / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> {job.home}/asked\n')
     scontrol.chmod(0o755)

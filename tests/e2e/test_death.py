@@ -95,7 +95,7 @@ def test_the_incident_names_the_signal_and_quotes_stderr(job, undisturbed):
     job.finish_as(undisturbed())
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.extended)])
 def test_surviving_ranks_keep_their_processes(job, undisturbed, ranks):
     job.hold(1).launch(PATIENT, size := f"trainer.world_size={ranks}")
     victims = [("trainer", 1), ("trainer", 0), ("trainer_actor", 0), ("trainer_actor", ranks - 1)]

@@ -16,6 +16,7 @@ for journal in pathlib.Path({home!r}).glob("slime-drill-*/disturbed/journal") if
 """
 
 
+@pytest.mark.slow
 def test_drill_reports_each_fault(job):
     faults = ["kill:rollout@1:generate", "cut:rollout@3:generate", "kill:ray_head@4"]
     job.script("twist", SLOWER + WAITS_FOR_THE_CUT.format(home=str(job.home)))
@@ -31,7 +32,7 @@ def test_drill_reports_each_fault(job):
     assert (job.leftovers(), list(job.home.glob("slime-*"))) == ([], [])
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_drill_fails_when_the_weights_differ(job):
     job.script("twist", f"{SLOWER}; import random; reward = random.random()")
     done = job.command("drill", job.config, "rollout.num_rollout=3", "--fault", "kill:engine")

@@ -55,9 +55,9 @@ def test_a_frozen_rank_is_blamed_and_not_the_one_that_waits(job, undisturbed):
         ("trainer", "workers.trainers.torch_rank", "TorchRank", "backward"),
         ("engine", "workers.engines.embedded.decoders", "TiledDecoder", "decode"),
         ("engine", "workers.engines.embedded.scheduler", "Scheduler", "_load"),
-        ("engine", "aiohttp.web", "Request", "read"),
+        pytest.param("engine", "aiohttp.web", "Request", "read", marks=pytest.mark.extended),
         ("trainer_actor", "workers.trainers.snapshot", "Slot", "save"),
-        ("rollout", "workers.data", "Prompts", "__getitem__"),
+        pytest.param("rollout", "workers.data", "Prompts", "__getitem__", marks=pytest.mark.extended),
         ("supervisor", "orchestrator.trends", "Trends", "leakers"),
     ],
 )
@@ -77,6 +77,7 @@ def test_a_live_but_stuck_process_is_found_by_its_lack_of_progress(job, undistur
     assert "deadlocked" in stacks(job, incident)
 
 
+@pytest.mark.slow
 def test_a_rank_that_skips_a_collective(job, undisturbed):
     job.hold(2).launch("trainer.world_size=2", *QUICK)
     job.reach(2)

@@ -97,7 +97,7 @@ def test_a_live_run_shows_itself_and_keeps_to_itself(job, undisturbed):
     assert job.incidents == []
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_closed_output_does_not_end_the_run(job, undisturbed):
     reader, writer = os.pipe()
     os.close(reader)

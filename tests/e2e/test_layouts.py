@@ -80,7 +80,7 @@ def test_fsdp_survives_a_frozen_rank_a_cut_and_a_damaged_shard(job, undisturbed)
     assert {"hang", "connection", "checkpoint"} <= {kind for role, kind, _ in job.incidents if role == "trainer"}
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_colocated_ranks_sit_on_their_engines_gpus_and_follow_them(job, undisturbed, cluster):  # noqa: F811
     """Ray is told of GPUs that are not there, so all but CUDA itself is real."""
 
@@ -126,6 +126,7 @@ def pid_inside(process):
         return next(line.split()[-1] for line in status if line.startswith("NSpid"))
 
 
+@pytest.mark.slow
 def test_colocated_sides_take_turns_through_faults(job, undisturbed):
     job.hold(1).launch(*TP2, "colocate=true", "engine.count=2", PATIENT)
     job.reach(1)

@@ -90,7 +90,7 @@ def test_a_worker_that_runs_out_of_descriptors_is_replaced(job, undisturbed):
     assert ("rollout", "descriptors", "restart worker") in job.incidents
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_with_room_for_one_snapshot_a_death_in_the_step_costs_a_replay(job, undisturbed):
     job.script(
         "on_start",
@@ -112,7 +112,7 @@ def test_with_room_for_one_snapshot_a_death_in_the_step_costs_a_replay(job, undi
     assert [replay.steps for replay in job.events(events.Replaying)] == [1]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_killed_during_the_first_checks_and_again_during_a_resume(job, undisturbed):
     job.hold(5).launch()
     until(lambda: job.layout.journal.exists() and job.state.plan)

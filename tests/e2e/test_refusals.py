@@ -85,8 +85,8 @@ def test_a_module_that_an_engine_imports_late_stops_the_run_once(job, undisturbe
     job.script("on_fork", "").launch().finish_as(undisturbed())
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("failure", ["ValueError('no good')", "SystemExit('no good')"])
-@pytest.mark.slow
 def test_an_actor_that_fails_in_its_constructor(job, failure):
     job.script(
         "on_start",
@@ -103,7 +103,7 @@ def test_an_actor_that_fails_in_its_constructor(job, failure):
     assert "no good" in job.output
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_port_lost_to_a_race_is_tried_again(job, undisturbed):
     job.script(
         "on_fork",
@@ -129,7 +129,7 @@ def test_dry_run_prints_the_plan_and_makes_nothing(job):
     assert not job.layout.root.exists()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_an_engine_in_its_own_interpreter_is_checked_there(job, undisturbed):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", job.home / "own"], check=True)
     job.launch("engine.python=own/bin/python").finish(2)
@@ -142,6 +142,7 @@ def test_an_engine_in_its_own_interpreter_is_checked_there(job, undisturbed):
     job.finish_as(undisturbed())
 
 
+@pytest.mark.slow
 def test_doctor(job):
     done = job.command("doctor", job.config)
     assert done.returncode == 0, done.stdout

@@ -29,7 +29,7 @@ def in_trainers(job, harm):
     return job.script("on_fork", IN_TRAINERS.format(harm=harm))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_one_oom_is_tried_again_unchanged(job, undisturbed):
     job.hold(2).launch("trainer.world_size=2")
     job.reach(2)
@@ -78,7 +78,7 @@ def test_rays_memory_monitor_is_named(job):
     job.finish(75)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_worker_that_leaks_is_recycled_between_rollouts(job, undisturbed):
     in_trainers(
         job, "now.setdefault(rollout, None) or now.update({rollout: [b'x' * 2**27, __import__('time').sleep(2)]})"
@@ -88,7 +88,7 @@ def test_a_worker_that_leaks_is_recycled_between_rollouts(job, undisturbed):
     assert "it leaks" in job.state.incidents[0].fault.cause
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_passing_nan_is_tried_again(job, undisturbed):
     in_trainers(job, "result = result * (float('nan') if rollout == 3 and once('nan') else 1)")
     job.launch("trainer.world_size=2").finish_as(undisturbed("trainer.world_size=2"))
@@ -122,7 +122,7 @@ def test_tainted_state_is_rolled_back(job, undisturbed, file):
     assert job.incidents == [("trainer", "numerical", "roll back")]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_straggler_is_named(job, undisturbed):
     in_trainers(job, "__import__('time').sleep(0.8 * os.readlink('/proc/self/fd/2').endswith('trainer-1.log'))")
     job.launch("trainer.world_size=2").finish_as(undisturbed("trainer.world_size=2"))
@@ -130,7 +130,7 @@ def test_a_straggler_is_named(job, undisturbed):
     assert (incident.fault.index, incident.action, incident.fault.cause[:11]) == (1, "report", "a straggler")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_logger_that_fails_does_not_end_the_run(job, undisturbed):
     job.hold(2).launch()
     job.reach(2)

@@ -129,7 +129,7 @@ def test_going_back_starts_a_new_lineage(finished, undisturbed):
     assert job.differs_from(undisturbed())
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_new_layout_is_accepted_and_is_not_exact(finished):
     job = finished
     shutil.rmtree(job.layout.checkpoints / job.state.checkpoints[-1].name)  # So that it replays on the new layout.

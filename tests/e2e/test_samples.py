@@ -99,6 +99,7 @@ def test_killed_reward_processes_spend_no_budget(job, undisturbed):
     assert job.incidents == [("reward", "crash", "restart worker")] * 4
 
 
+@pytest.mark.slow
 def test_an_async_plug_in_messages_and_a_prompt_that_is_too_long(job):
     rows = [{"text": [{"role": "user", "content": "1+" * n}], "metadata": {"n": n}} for n in (1, 2, 300, 4)]
     (job.home / "chat.jsonl").write_text("\n".join(map(json.dumps, rows)))

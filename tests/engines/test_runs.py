@@ -42,6 +42,7 @@ def finish_soundly(job):
     return [incident for incident in job.incidents if incident[2] != "retry"]
 
 
+@pytest.mark.timeout(900)  # It starts SGLang five times.
 def test_sglang_and_megatron_survive_each_fault_and_change_no_bit(job, undisturbed):
     arguments = *using("sglang"), *MEGATRON, "deterministic=true"
     job.hold(1).launch(*arguments, "engine.weight_sync=collective")
@@ -122,7 +123,10 @@ def test_vllm_survives_a_killed_parent_and_leaves_no_orphan(job):
 
 @pytest.mark.parametrize(
     ("engine", "module"),
-    [("vllm", "vllm.v1.worker.cpu_worker"), ("sglang-0.5", "sglang.srt.layers.attention.torch_native_backend")],
+    [
+        ("vllm", "vllm.v1.worker.cpu_worker"),
+        pytest.param("sglang-0.5", "sglang.srt.layers.attention.torch_native_backend", marks=pytest.mark.extended),
+    ],
 )
 def test_a_module_that_is_missed_late_stops_the_run_once(job, engine, module):
     job.script(
