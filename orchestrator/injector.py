@@ -142,8 +142,9 @@ class Target:
     def hit(self, strike: Strike, view: RunView) -> Hit | None:
         """Strikes now, if there is such a process on this machine."""
         struck = {hit.process for hit in self.hits if hit.strike.how != "cut"}
-        for process in view.processes:
-            if (process.role, process.index) == (strike.role, strike.index) and process not in struck:
+        for process in sorted(view.processes, key=lambda process: process.index != strike.index):
+            meant = process.index == strike.index or process.role == "reward"  # Those come and go, and any will do.
+            if process.role == strike.role and meant and process not in struck:
                 at = time.time()
                 if cut_connections(process) if strike.how == "cut" else processes.send(process, SIGNALS[strike.how]):
                     self.hits.append(Hit(strike, process, at, view.trained, view.phase))
