@@ -176,7 +176,8 @@ def test_the_server(assets, tmp_path):
 
         async def update():
             updating = asyncio.create_task(client.update_weights(second))
-            while (await client.health()).pending < 2:
+            # A step that has its permit already may take the update at once.
+            while not updating.done() and (await client.health()).pending < 2:
                 await asyncio.sleep(0.01)
             permits.release(100)
             await updating
