@@ -139,6 +139,10 @@ def of_server_exit(status: int | None, stderr: str, *, oom_killed: bool = False,
     return of_exit(status, text, starting=starting)
 
 
+def of_hang(cause: str) -> Fault:
+    return Fault("hang", cause, advice="The incident names a file with the Python stacks.")
+
+
 def log_tail(path: Path, start: int = 0, most: int = TAIL_BYTES) -> str:
     """The last of what was written to a log from byte `start` on. A missing log is an empty one."""
     try:

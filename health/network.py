@@ -1,10 +1,14 @@
 """Keeping collectives on the one address that a node was given."""
 
+import datetime
 import ipaddress
 import os
 import socket
 
 import psutil
+
+NEVER = datetime.timedelta(days=365)
+"""A collective's timeout. The supervisor finds a hang, and knows whom to blame; this would blame whoever waited."""
 
 
 def listen_on(address: str) -> socket.socket:

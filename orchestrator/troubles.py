@@ -7,7 +7,8 @@ from typing import NamedTuple
 from msgspec import structs
 
 from health.config import HealthConfig
-from health.faults import Action, Fault, Incident
+from health.diagnosis import of_hang
+from health.faults import Action, Incident
 from health.processes import Process
 from health.text import redact
 from orchestrator import folder, policy
@@ -57,7 +58,7 @@ def settled(notice: Notice, state: State, launch: str) -> Noticed:
 
 
 def hang(process: Process, cause: str, needs: Action | None = None) -> Notice:
-    fault = Fault("hang", cause, advice="The incident names a file with the Python stacks.").of(process)
+    fault = of_hang(cause).of(process)
     return Notice(fault, process, needs=needs, id=f"hang/{process.machine}/{process.pid}/{process.started}")
 
 

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Awaitable
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
+from health.diagnosis import of_hang
 from health.faults import Fault, FaultError
 from health.probes import TICK, StallWatch, ticks
 from health.processes import Process
@@ -155,7 +156,7 @@ class ForeignHost(Shell, abc.ABC):
             task.cancel()
         cause = f"stuck: it has made no progress for {watch.seconds:g} s"
         watch.reset()
-        raise FaultError(Fault("hang", cause, advice="The incident names a file with the Python stacks."))
+        raise FaultError(of_hang(cause))
 
     async def _probe_forever(self) -> None:
         try:

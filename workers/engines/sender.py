@@ -1,6 +1,5 @@
 """The process that broadcasts a file of weights to engines. It is apart from the trainer, and holds no state."""
 
-import datetime
 import os
 from typing import Any
 
@@ -12,7 +11,6 @@ from workers.engines.sglang import GROUP
 from workers.models import pieces
 
 BUCKET_BYTES = 2**29
-_NEVER = datetime.timedelta(days=365)
 
 
 class Sender:
@@ -25,7 +23,7 @@ class Sender:
         self._port: int = listener.getsockname()[1]
         # On a socket of its own making, the store would listen on every interface.
         self._store = dist.TCPStore(
-            address, self._port, size, True, _NEVER, wait_for_workers=False, master_listen_fd=listener.detach()
+            address, self._port, size, True, network.NEVER, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         self._buckets: list[dict[str, torch.Tensor]] = []
 
@@ -36,7 +34,7 @@ class Sender:
         """As SGLang does: torch has no public way to a group with processes of another world."""
         store = dist.PrefixStore(GROUP, self._store)
         make: Any = dist.distributed_c10d._new_process_group_helper
-        self._group, _ = make(self._size, 0, [], dist.Backend(backend), store, group_name=GROUP, timeout=_NEVER)
+        self._group, _ = make(self._size, 0, [], dist.Backend(backend), store, group_name=GROUP, timeout=network.NEVER)
 
     def plan(self, path: str) -> list[dict[str, Any]]:
         self._buckets, room = [], 0

@@ -1,7 +1,6 @@
 """torch's default process group, which live processes can leave and form again."""
 
 import contextlib
-import datetime
 import os
 import socket
 import sys
@@ -14,13 +13,10 @@ import torch.distributed as dist
 
 from health.diagnosis import of_exception
 from health.faults import Fault, FaultError
-from health.network import collective_environment
+from health.network import NEVER, collective_environment
 from workers.forking.inside import owner
 
 T = TypeVar("T")
-
-# The supervisor finds a hang, and knows whom to blame. A timeout here would blame whoever waited.
-NEVER = datetime.timedelta(days=365)
 
 
 class ProcessGroup:

@@ -11,11 +11,11 @@ from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
+from health.network import NEVER
 from workers.context import Context
 from workers.models import weights
 from workers.trainers.batching import Example
 from workers.trainers.config import TrainerConfig
-from workers.trainers.group import NEVER
 from workers.trainers.log_probs import Padded, pad
 from workers.trainers.loss import SUMS, grpo_sums
 from workers.trainers.megatron import mapping, on_cpu
