@@ -8,10 +8,20 @@ _SECRET_VALUE = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)|(?<=Bearer )[\w.~+/
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
+def is_secret_name(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
+
+
+def is_secret(name: str, value: object) -> bool:
+    """For a setting. A short `eos_token` or `answer_key` is none."""
+    doubtful = re.search(r"(?<!api_)(?<!access_)key$|token", name, re.IGNORECASE)
+    return is_secret_name(name) and isinstance(value, str) and len(value) >= (16 if doubtful else 1)
+
+
 def redact(text: str) -> str:
     """Hides the environment's secrets, passwords in URLs and bearer tokens. The result can be encoded as UTF-8."""
     for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name):
+        if len(value) >= 8 and is_secret_name(name):
             text = text.replace(value, f"<{name}>")
     return _SECRET_VALUE.sub("<hidden>", text).encode(errors="backslashreplace").decode()
 

@@ -31,6 +31,8 @@ class RunView(Struct, frozen=True):
     """Over the run's whole life, by "role/kind"."""
     diagnosis: Fault | None
     """Why a failed run stopped."""
+    warning: str | None
+    """Why nothing is being learnt."""
 
     @property
     def trained(self) -> int:

@@ -59,6 +59,10 @@ def parser() -> argparse.ArgumentParser:
     drill.add_argument("--run-dir", metavar="DIR", type=Path, help="keep both runs here")
     drill.add_argument("--json", action="store_true", help="for programs")
 
+    importing = command("import-args", "write slime's flags as a config")
+    importing.add_argument("--output", "-o", metavar="FILE", type=Path, help="a new file; otherwise standard output")
+    importing.add_argument("flags", metavar="-- FLAGS", nargs=argparse.REMAINDER, help="as given to slime's train.py")
+
     doctor = command("doctor", "check every node, and a config if one is given", takes="[CONFIG]", overrides=True)
     doctor.add_argument("--run-dir", metavar="DIR", type=Path, help="where the run folder will be")
     return top
@@ -84,7 +88,7 @@ def main(argv: list[str]) -> int:
     from orchestrator.progress import say
 
     try:
-        return int(getattr(commands, args.command)(args))
+        return int(getattr(commands, args.command.replace("-", "_"))(args))
     except Refusal as refusal:
         say(f"slime-run: {refusal}", sys.stderr)
         return REFUSED

@@ -98,6 +98,12 @@ def drill(args: Namespace) -> int:
     return drill(command, args.fault, args.random, args.seed, args.run_dir, as_json=args.json)
 
 
+def import_args(args: Namespace) -> int:
+    from orchestrator.importing.command import import_args
+
+    return import_args(args.flags, args.output)
+
+
 def demo(args: Namespace) -> int:
     from orchestrator.demo import demo
 

@@ -16,25 +16,47 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from health.config import Count, HealthConfig, MetricsConfig, Name, Natural, Positive, Section
 from health.faults import Refusal
-from workers import plugins
-from workers.data import DataConfig
+from health.text import is_secret
+from orchestrator.paths import anchor
+from workers.data.config import DataConfig
 from workers.engines.config import EngineConfig
-from workers.models.source import is_hub_name
+from workers.layout import Layout
 from workers.rewards.config import RewardConfig
 from workers.rollout.config import RolloutConfig
+from workers.rollout.evaluation import EvalConfig
+from workers.rollout.messages import Task
 from workers.trainers.config import TrainerConfig
 
 Settings = dict[str, Any]
 
 MAX_CONFIG_BYTES = 2**20
 _BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
-_RIVALS = {"reward.type": "reward.path", "reward.path": "reward.type"}
+_RIVALS = {"reward.type": "reward.path", "reward.path": "reward.type", "rollout.num_rollout": "rollout.num_epoch"}
 
 
 class CheckpointConfig(Section, frozen=True):
     interval: Count = 10
     max_seconds: Positive = 1800.0
     keep: Count = 2
+
+
+class ExportConfig(Section, frozen=True):
+    interval: Count | None = None
+    final: bool | None = None
+    path: Name | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+
+    def is_due(self, steps: int, num_rollout: int) -> bool:
+        """Once so many rollouts have been trained on."""
+        final = bool(self.interval or self.path) if self.final is None else self.final
+        return steps > 0 and (
+            (final and steps == num_rollout) or (self.interval is not None and steps % self.interval == 0)
+        )
+
+    def folder(self, layout: Layout, rollout_id: int) -> str:
+        path = self.path or str(layout.exports)
+        named = path if "{rollout_id}" in path else os.path.join(path, "rollout-{rollout_id}")
+        return named.replace("{rollout_id}", str(rollout_id))
 
 
 class Config(Section, frozen=True):
@@ -46,16 +68,35 @@ class Config(Section, frozen=True):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     colocate: bool | None = None
     forward_env: tuple[Name, ...] = ()
+    plugin_args: dict[str, Any] = {}
     rollout: RolloutConfig = RolloutConfig()
+    eval: EvalConfig = EvalConfig()
     engine: EngineConfig = EngineConfig()
     trainer: TrainerConfig = TrainerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    export: ExportConfig = ExportConfig()
     health: HealthConfig = HealthConfig()
     metrics: MetricsConfig = MetricsConfig()
 
     def __post_init__(self) -> None:
-        if self.engine.backend == "vllm" and not 0.01 <= self.rollout.temperature <= 2:
-            raise Refusal("With vLLM, rollout.temperature must be from 0.01 to 2.")
+        rollout, trainer, vllm = self.rollout, self.trainer, self.engine.backend == "vllm"
+        try:
+            tasks = self.tasks
+        except ValueError as error:
+            raise Refusal(f"In the config, eval.sets: {error}.") from error
+        if vllm and not all(0.01 <= task.rollout.temperature <= 2 for task in tasks):
+            raise Refusal("With vLLM, a temperature must be from 0.01 to 2.")
+        if vllm and trainer.needs_engine_log_probs and (rollout.top_p < 1 or rollout.top_k > 0):
+            raise Refusal(
+                "Under rollout.top_p or top_k, vLLM's log-probabilities are not the model's, "
+                "so trainer.use_tis and trainer.use_rollout_logprobs cannot go with them."
+            )
+        if trainer.num_steps_per_rollout > (samples := rollout.batch_size * rollout.n_samples_per_prompt):
+            raise Refusal(f"trainer.num_steps_per_rollout is above the {samples} samples that a rollout has.")
+        for name in (name for name, value in self.plugin_args.items() if is_secret(name, value)):
+            raise Refusal(f"plugin_args are stored, and {name} looks like a secret. Read it from the environment.")
+        if self.colocate and rollout.ahead:
+            raise Refusal("rollout.async needs GPUs of their own for the engines, so it cannot go with colocate.")
         if self.colocate and self.engine.weight_sync == "collective":
             raise Refusal("With colocate, engine.weight_sync must be file: NCCL cannot join two processes of one GPU.")
         if self.colocate and self.trainer.world_size > self.engine.gpus:
@@ -64,36 +105,50 @@ class Config(Section, frozen=True):
                 f"engines have {self.engine.gpus}. Raise engine.count or engine.tensor_parallel_size."
             )
 
+    @property
+    def training(self) -> Task:
+        return Task("", self.data, self.rollout, self.reward)
+
+    @property
+    def tasks(self) -> list[Task]:
+        """Training, and then each evaluation set."""
+        return [self.training, *self.eval.tasks(self.training)]
+
 
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     for field in msgspec.structs.fields(section):
         if isinstance(field.type, type) and issubclass(field.type, Section):
             yield from _fields(field.type, f"{field.name}.")
         else:
-            yield prefix + field.name, field
+            yield prefix + field.encode_name, field
 
 
 KEYS = dict(_fields(Config))
 _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 
 
-def read_file(path: Path) -> Settings:
+def read_yaml(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             text = file.read(MAX_CONFIG_BYTES + 1)
         if len(text) > MAX_CONFIG_BYTES:
             raise Refusal(f"{path} is larger than the limit of 1 MiB for a config.")
-        tree = _yaml(text, str(path))
+        return _yaml(text, str(path))
     except OSError as error:
         raise Refusal(f"Cannot read the config {path}: {error.strerror}.") from error
-    if not isinstance(tree, dict):
+
+
+def read_file(path: Path) -> Settings:
+    if not isinstance(tree := read_yaml(path), dict):
         raise Refusal(f"{path} must hold `key: value` lines, with at least model, data and reward.")
     settings: Settings = {}
     for key, value in _flatten(tree):
         if key in settings:
             raise Refusal(f"{path} sets {key} twice.")
         settings[key] = value
-    return _anchor(settings, [path.absolute().parent])
+    if "rollout.num_rollout" in settings and settings.get("rollout.num_epoch"):
+        raise Refusal(f"{path} sets both rollout.num_rollout and rollout.num_epoch. Keep one.")
+    return anchor(settings, [path.absolute().parent])
 
 
 def read_overrides(overrides: Sequence[str], folder: Path) -> Settings:
@@ -109,7 +164,7 @@ def read_overrides(overrides: Sequence[str], folder: Path) -> Settings:
     for key, rival in _RIVALS.items():
         if settings.get(key) is not None:
             settings.setdefault(rival, None)
-    return _anchor(settings, [folder, Path.cwd()])
+    return anchor(settings, [folder, Path.cwd()])
 
 
 def build(settings: Settings) -> Config:
@@ -128,9 +183,13 @@ def build(settings: Settings) -> Config:
         raise Refusal(f"In the config, {where.rstrip('`')}: {reason}.") from error
 
 
+def checked(tree: dict[str, Any]) -> Settings:
+    return dict(_flatten(tree))
+
+
 def flat(config: Config) -> Settings:
     """Every setting, defaults included, as it would come back from JSON."""
-    return dict(_flatten(msgspec.to_builtins(config)))
+    return checked(msgspec.to_builtins(config))
 
 
 def _yaml(text: str | bytes, source: str) -> Any:
@@ -169,39 +228,10 @@ def _checked(key: str, value: Any) -> Any:
         value = _BOOLEANS.get(value.lower(), value)
     try:
         return msgspec.json.decode(msgspec.json.encode(msgspec.convert(value, kind, strict=False)))
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except (msgspec.ValidationError, UnicodeError, TypeError, RecursionError) as error:
         choices = [
             choice for option in (kind, *get_args(kind)) for choice in get_args(option) if isinstance(choice, str)
         ]
         reason = f"Choose from: {', '.join(choices)}" if choices else str(error).replace("`", "")
         shown = "that" if isinstance(value, list | dict) else f"{value!r:.80}"
         raise Refusal(f"In the config, {key} cannot be {shown}. {reason}.") from error
-
-
-def _anchor(settings: Settings, folders: list[Path]) -> Settings:
-    """Makes paths absolute."""
-
-    def absolute(name: str) -> str:
-        choices = [os.path.join(folder, os.path.expanduser(name)) for folder in folders]
-        return os.path.realpath(next(filter(os.path.exists, choices), choices[0]))
-
-    if any("\0" in value for value in settings.values() if isinstance(value, str)):
-        raise Refusal("A setting holds a NUL character.")
-    if (model := settings.get("model")) and (not is_hub_name(model) or os.path.isdir(absolute(model))):
-        settings["model"] = absolute(model)
-    if python := settings.get("engine.python"):  # Not resolved: a virtual environment's is a link to another.
-        settings["engine.python"] = os.path.join(absolute(os.path.dirname(python)), os.path.basename(python))
-    if "data.path" in settings:
-        settings["data.path"] = absolute(settings["data.path"])
-    if "reward.python_path" in settings:
-        settings["reward.python_path"] = [absolute(folder) for folder in settings["reward.python_path"]]
-    if settings.get("reward.path"):
-        try:
-            source, name = plugins.split(settings["reward.path"])
-        except ValueError as error:
-            raise Refusal(f"In the config, reward.path: {error}.") from error
-        if source.endswith(".py"):
-            settings["reward.path"] = f"{absolute(source)}:{name}"
-        else:
-            settings.setdefault("reward.python_path", list(dict.fromkeys(map(str, [*folders, Path.cwd()]))))
-    return settings

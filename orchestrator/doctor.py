@@ -15,6 +15,7 @@ from orchestrator import config as configs
 from orchestrator import folder, placement, planning, preflight
 from orchestrator.cluster import Cluster
 from orchestrator.config import Config
+from orchestrator.events import Plan
 from orchestrator.exits import FINISHED, REFUSED
 from orchestrator.journal import Follower
 from orchestrator.planning import Command
@@ -23,7 +24,7 @@ from orchestrator.state import State
 from workers.checkup import Finding, check_node
 from workers.forking.child import ChildFailed
 from workers.layout import Layout
-from workers.models.source import HubUnreachable, Model, ModelFacts, guess_facts
+from workers.models.source import HubUnreachable, ModelFacts, guess_facts
 from workers.shell import first_error
 
 
@@ -35,12 +36,16 @@ def dry_run(command: Command, run_dir: Path | None) -> int:
     config, verdict = intent.config, "The config is sound."
     with _scratch(None) as layout:
         try:
-            model = planning.make_plan(intent, state, layout.data, sketch=state.plan is None).model
-            facts, _ = asyncio.run(_inspect(config, model, layout))
+            if run_dir and known:  # Its data may have no other copy.
+                for path in Layout(run_dir.absolute()).data.iterdir():
+                    (layout.data / path.name).symlink_to(path)
+            plan = planning.make_plan(intent, state, layout.data, sketch=state.plan is None)
+            config, facts, _ = asyncio.run(_inspect(plan, layout))
         except HubUnreachable:
             if (guess := guess_facts(config.model)) is None:
                 raise
-            asyncio.run(preflight.check_reward(config, layout))
+            asyncio.run(preflight.check_plugins(config, layout))
+            config = planning.unchecked_config(intent, layout.data)
             facts = guess
             verdict = (
                 f"The hub did not give {config.model}, so the model is not checked, and its size is from its name."
@@ -59,6 +64,8 @@ def dry_run(command: Command, run_dir: Path | None) -> int:
         ("host memory", f"{size(preflight.memory_needed(config, facts))} at least"),
         ("disk", f"{size(preflight.disk_needed(config, facts))} for checkpoints"),
     ]
+    if exports := preflight.export_bytes(config, facts, state.steps):
+        rows.append(("exports", size(exports)))
     say(f"\n{verdict} The plan:\n{table(rows)}")
     return FINISHED
 
@@ -96,10 +103,11 @@ def _scratch(near: Path | None) -> Iterator[Layout]:
             processes.kill_descendants()
 
 
-async def _inspect(config: Config, model: Model, layout: Layout) -> tuple[ModelFacts, bool]:
-    spare = preflight.EarlySpare(secrets.token_hex(5), model, config, layout)
-    await preflight.check_reward(config, layout)
-    return await spare.inspect(config)
+async def _inspect(plan: Plan, layout: Layout) -> tuple[Config, ModelFacts, bool]:
+    spare = preflight.EarlySpare(secrets.token_hex(5), plan.model, config := planning.config_of(plan), layout)
+    await preflight.check_plugins(config, layout)
+    facts, has_cuda, too_long = await spare.inspect(config, plan.reference, plan.corpora)
+    return planning.config_of(planning.with_length(plan, too_long)), facts, has_cuda
 
 
 async def _examine(command: Command, layout: Layout) -> list[Finding]:
@@ -110,8 +118,7 @@ async def _examine(command: Command, layout: Layout) -> list[Finding]:
         with _noting("config", findings):
             intent = planning.intend(command, State())
             plan = planning.make_plan(intent, State(), layout.data)
-            facts, has_cuda = await _inspect(intent.config, plan.model, layout)
-            config = intent.config
+            config, facts, has_cuda = await _inspect(plan, layout)
     survey, address = preflight.make_survey(layout, config, thorough=True), command.address
     if address in (None, "local"):
         findings += check_node(survey)

@@ -40,7 +40,8 @@ class Result(Struct):
 
 
 def drill(command: Command, faults: list[str], count: int, seed: int, keep: Path | None, *, as_json: bool) -> int:
-    config = planning.intend(command, State()).config
+    with tempfile.TemporaryDirectory(prefix="slime-drill-") as scratch:
+        config = planning.unchecked_config(planning.intend(command, State()), Path(scratch))
     if not 0 <= count <= _MOST_FAULTS:
         raise Refusal(f"--random takes a number from 0 to {_MOST_FAULTS}.")
     last, engines, ranks = config.rollout.num_rollout - 1, config.engine.count, config.trainer.world_size

@@ -7,8 +7,9 @@ from msgspec import Struct
 from health.faults import Fault, Incident
 from health.processes import Process
 from health.view import Phase
+from workers.data.corpus import Corpus
 from workers.models.source import Model
-from workers.samples import Batch, WeightVersion
+from workers.samples import Batch, Shard, WeightVersion
 from workers.trainers.messages import Checkpoint, Lesson
 
 
@@ -21,6 +22,9 @@ class Plan(Struct, frozen=True):
     address: str | None
     model: Model
     data_digest: str
+    corpora: dict[str, Corpus] = {}
+    """By the evaluation sets' names. Training's has none."""
+    reference: Model | None = None
 
 
 class Step(Struct, frozen=True):
@@ -34,6 +38,8 @@ class Step(Struct, frozen=True):
     """The length of metrics.jsonl."""
     kept_seconds: float
     exact: bool
+    put_back: int = 0
+    evaluated: bool = False
 
 
 class _Event(Struct, frozen=True, tag=True, tag_field="event"):
@@ -73,6 +79,25 @@ class Stored(_Event, frozen=True):
 class Committed(_Event, frozen=True):
     step: Step
     metrics: dict[str, float]
+
+
+class Evaluated(_Event, frozen=True):
+    """The committed weights' scores. They extend the last row of metrics.jsonl, or before training go in the first."""
+
+    metrics: dict[str, float]
+    shards: tuple[Shard, ...]
+    metrics_end: int
+
+
+class Exported(_Event, frozen=True):
+    steps: int
+    path: str
+
+
+class Warned(_Event, frozen=True):
+    """About the learning, and not a fault. With no text, the last warning no longer holds."""
+
+    text: str
 
 
 class Replaying(_Event, frozen=True):
@@ -128,6 +153,9 @@ Event = (
     | Entered
     | Stored
     | Committed
+    | Evaluated
+    | Exported
+    | Warned
     | Replaying
     | Replayed
     | Saved

@@ -13,8 +13,7 @@ from msgspec import structs
 from health import processes
 from health.faults import FaultError, Refusal
 from health.processes import Process
-from orchestrator import config as configs
-from orchestrator import events, folder, preflight
+from orchestrator import events, folder, planning, preflight
 from orchestrator.exits import FAILED, FINISHED
 from orchestrator.journal import Follower
 from orchestrator.progress import describe_fault, say
@@ -23,7 +22,6 @@ from orchestrator.trainers import Trainers
 from orchestrator.troubles import TroubleError
 from workers.context import Context
 from workers.layout import Layout
-from workers.models.source import find_model
 from workers.records import is_intact
 from workers.trainers.config import TrainerConfig
 from workers.trainers.host import TrainerHost
@@ -84,17 +82,16 @@ def _beside(layout: Layout, scratch: Path) -> Layout:
 
 async def _export(state: State, layout: Layout, out: Path) -> None:
     assert state.plan is not None
-    config, launch = configs.build(state.plan.settings), secrets.token_hex(5)
-    if (model := find_model(config.model, state.plan.model)).fingerprint != state.plan.model.fingerprint:
-        raise Refusal(f"The model {config.model} has changed since the run began. Put the original back.")
+    config, launch = planning.config_of(state.plan), secrets.token_hex(5)
+    model, reference = planning.find_models(config, state)
     spare = preflight.EarlySpare(launch, model, config, layout)
     if (paths := _whole_checkpoint(state, layout)) is None:
-        facts, has_cuda = await spare.inspect(config)
+        facts, has_cuda, _ = await spare.inspect(config, reference, {})
         trainer = config.trainer
         device = "cuda" if has_cuda and config.device == "cuda" and trainer.world_size == 1 else "cpu"
         health = structs.replace(config.health, lease=_FOREVER)
         context = Context(
-            str(layout.root), launch, "", model, facts, config.seed, config.deterministic, device, health, {}
+            str(layout.root), launch, "", model, facts, config.seed, config.deterministic, device, health, {}, reference
         )
         hosts = [
             TrainerHost(
@@ -103,7 +100,7 @@ async def _export(state: State, layout: Layout, out: Path) -> None:
             for rank in range(trainer.world_size)
         ]
         paths = await spare.attend(asyncio.create_task(_replay(state, trainer, layout, hosts)))
-    await spare.ask(config, "workers.models.exporter:Exporter", (model, paths, str(out)))
+    await spare.ask(config, "workers.models.exporter:Exporter", (model,), "write", paths, str(out))
 
 
 def _whole_checkpoint(state: State, layout: Layout) -> list[str] | None:

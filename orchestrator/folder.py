@@ -19,7 +19,8 @@ from orchestrator.state import State
 from workers.layout import Layout, rollout_prefix
 from workers.records import write_whole
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 is a part of it, so such a folder only needs its marker raised before it is written to."""
 RESERVE_BYTES = 2**20
 _FLOCK = struct.Struct("hhqqi4x")
 _WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
@@ -42,8 +43,8 @@ def open_folder(path: Path) -> Layout:
         raise Refusal(f"{path} is not a run folder: it has no readable {layout.marker.name}.") from error
     except OSError as error:
         raise Refusal(f"Cannot read the run folder {path}: {error.strerror}.") from error
-    if found != FORMAT:
-        raise Refusal(f"{path} has format {found}, and this slime-run reads format {FORMAT}. Upgrade slime-run.")
+    if not 1 <= found <= FORMAT:
+        raise Refusal(f"{path} has format {found}, and this slime-run reads formats up to {FORMAT}. Upgrade slime-run.")
     return layout
 
 
@@ -63,11 +64,17 @@ class Claim:
             self._take_lock(holder)
             self._undoable = not layout.marker.exists()
             if self._undoable:
-                write_whole(layout.marker, [msgspec.json.encode(_Marker(FORMAT)) + b"\n"])
+                self.mark()
             for folder in layout.folders:
                 folder.mkdir(exist_ok=True)
         except OSError as error:
             raise Refusal(f"Cannot use {path} as a run folder: {error.strerror}.") from error
+
+    def mark(self) -> None:
+        """From here on, a release that would misread the folder refuses it."""
+        marker, text = self.layout.marker, msgspec.json.encode(_Marker(FORMAT)) + b"\n"
+        if not marker.exists() or marker.read_bytes() != text:
+            write_whole(marker, [text])
 
     def keep(self) -> None:
         self._undoable = False
@@ -127,11 +134,13 @@ def listing(layout: Layout) -> list[Path]:
 
 
 def garbage(layout: Layout, paths: Iterable[Path], state: State) -> list[Path]:
-    batches = [step.lesson.shards for step in state.history] + ([state.batch.shards] if state.batch else [])
+    batches = [step.lesson.shards for step in state.history] + [state.evaluation]
+    batches += [batch.shards for batch in (state.batch, state.ahead) if batch]
     needed = {layout.batches / shard.name for shards in batches for shard in shards}
     needed |= {layout.checkpoints / checkpoint.name for checkpoint in state.checkpoints}
-    unfinished = rollout_prefix(state.lineage, state.steps)
-    return [path for path in paths if path not in needed and not path.name.startswith(unfinished)]
+    unfinished = tuple(rollout_prefix(state.lineage, state.steps + ahead) for ahead in (0, 1))
+    done = f"{unfinished[0]}eval-" if state.evaluated else "/"
+    return [p for p in paths if p not in needed and (p.name.startswith(done) or not p.name.startswith(unfinished))]
 
 
 def remove(paths: Iterable[Path]) -> None:

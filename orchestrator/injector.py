@@ -30,7 +30,7 @@ SIGNALS = {"kill": signal.SIGKILL, "segv": signal.SIGSEGV, "abort": signal.SIGAB
 ROLES = (
     *("rollout", "engine", "trainer", "supervisor", "engine_actor", "trainer_actor"),
     *("reward", "tokenizer", "agent", "spare", "driver", "ray_head", "raylet"),
-    *("scheduler", "detokenizer", "sender"),
+    *("scheduler", "detokenizer", "sender", "generator", "exporter"),
 )
 CUTTABLE = ("rollout", "engine_actor", "trainer_actor", "agent", "engine", "trainer")
 

@@ -66,7 +66,9 @@ class Launcher:
         self._command, self._layout, self._id, self._identity = command, claim.layout, holder.launch, holder.process
         self._before = Follower(self._layout.journal).state
         intent = planning.intend(command, self._before)
-        self._plan, self._config = planning.make_plan(intent, self._before, self._layout.data), intent.config
+        self._plan = planning.make_plan(intent, self._before, self._layout.data)
+        self._config = planning.config_of(self._plan)
+        planning.check_length(self._config.rollout.num_rollout, self._before, command.rewind_to)
         self._claim, self._admitted = claim, False
         self._stop_reason: str | None = None
         self._stop, self._impatient = asyncio.Event(), asyncio.Event()
@@ -109,11 +111,12 @@ class Launcher:
         self._metrics_url = metrics.serve(config.metrics, lambda: read_view(layout))
         await self._cluster.require_head()
         if self._before.plan is None:  # From here on, `resume` knows what to do.
+            self._claim.mark()
             self._overseer.record(events.Planned(self._plan))
         spare = preflight.EarlySpare(self._id, self._plan.model, config, layout)
-        await preflight.check_reward(config, layout)
+        await preflight.check_plugins(config, layout)
         say(f"Starting {config.model} in {layout.root}")
-        self._inspecting = asyncio.create_task(spare.inspect(config))
+        self._inspecting = asyncio.create_task(spare.inspect(config, self._plan.reference, self._plan.corpora))
         try:
             return await self._overseer.run(self._admit)
         finally:
@@ -121,19 +124,22 @@ class Launcher:
 
     async def _admit(self) -> tuple[Context, Brief]:
         """The last checks, which need the model's facts or the cluster. Passing them is what begins the launch."""
-        config, layout, cluster, before = self._config, self._layout, self._cluster, self._before
-        facts, has_cuda = await asyncio.shield(self._inspecting)
-        config, demands = preflight.place(config, cluster, has_cuda=has_cuda)
+        layout, cluster, before = self._layout, self._cluster, self._before
+        facts, has_cuda, too_long = await asyncio.shield(self._inspecting)
+        plan = planning.with_length(self._plan, too_long)
+        config, demands = preflight.place(planning.config_of(plan), cluster, has_cuda=has_cuda)
         findings = self._findings
         if not cluster.is_ours:
             await cluster.ask("sweep", None)
             findings = await cluster.ask("survey", self._id, preflight.make_survey(layout, config), patience=120)
-        preflight.refuse_failures(findings := findings + preflight.check_room(config, facts, layout, findings))
+        findings = findings + preflight.check_room(config, facts, layout, findings)
+        preflight.refuse_failures(findings := findings + preflight.check_exports(config, facts, layout, before.steps))
         for finding in findings:
             if finding.verdict == "warning":
                 say(f"Warning: on {finding.node}, {finding.text}")
-        plan = structs.replace(self._plan, settings=configs.flat(config))
+        plan = structs.replace(plan, settings=configs.flat(config))
         self._clear_leftovers()
+        self._claim.mark()
         self._overseer.record(
             *self._vanishing(),
             events.Planned(plan),
@@ -148,12 +154,13 @@ class Launcher:
             launch=self._id,
             secret=(os.environ.get(KEY_VARIABLE) if config.engine.urls else None) or secrets.token_hex(32),
             model=plan.model,
-            facts=structs.replace(facts, context_length=facts.context_length - config.engine.context_margin),
+            facts=facts,
             seed=config.seed,
             deterministic=config.deterministic,
             device=config.device,
             health=config.health,
             env=env,
+            reference=plan.reference,
         )
         return context, Brief(config, demands)
 
@@ -161,7 +168,8 @@ class Launcher:
         """What a launch that was killed outright had no time to."""
         layout = self._layout
         folder.remove([*layout.exchange.iterdir(), *layout.root.glob("*.part")])
-        folder.remove(path for path in layout.data.iterdir() if path.stem != self._plan.data_digest)
+        digests = {corpus.digest for corpus in self._plan.corpora.values()}
+        folder.remove(path for path in layout.data.iterdir() if path.stem not in digests)
         folder.reserve_room(layout)
 
     def _vanishing(self) -> list[events.Event]:

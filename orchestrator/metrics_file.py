@@ -16,6 +16,11 @@ def row(metrics: dict[str, float]) -> bytes:
     return json.dumps(metrics | {"rollout_id": int(metrics["rollout_id"])}).encode() + b"\n"
 
 
+def growth(more: dict[str, float]) -> int:
+    """By how many bytes these lengthen a row."""
+    return len(json.dumps(more))
+
+
 def write_last(layout: Layout, state: State) -> None:
     """Adds the last step's row, or mends the file if that is not all that it lacks. A failure never ends a run."""
     last = row(state.last_metrics) if state.last_metrics else b""
@@ -30,11 +35,13 @@ def write_last(layout: Layout, state: State) -> None:
 
 
 def rebuild(layout: Layout) -> None:
-    rows: list[bytes] = []
+    rows: list[dict[str, float]] = []
     for entry in history(layout.journal):
         for event in entry.events:
             if isinstance(event, events.Committed):
-                rows.append(row(event.metrics))
+                rows.append(event.metrics)
+            elif isinstance(event, events.Evaluated) and rows:
+                rows[-1] = rows[-1] | event.metrics
             elif isinstance(event, events.Rewound):
                 del rows[event.steps :]
-    write_whole(layout.metrics, [b"".join(rows)])
+    write_whole(layout.metrics, [b"".join(map(row, rows))])

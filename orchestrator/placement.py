@@ -28,7 +28,8 @@ class Demand(NamedTuple):
 
 
 def may_colocate(config: Config) -> bool:
-    return config.trainer.world_size <= config.engine.gpus and config.engine.weight_sync == "file"
+    by_turns = config.engine.weight_sync == "file" and not config.rollout.ahead
+    return by_turns and config.trainer.world_size <= config.engine.gpus
 
 
 def colocates(config: Config, gpus: int) -> bool:

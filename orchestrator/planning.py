@@ -1,25 +1,28 @@
 """From a command and what the run folder holds to the plan of this launch, or to a refusal that names the change."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from health.faults import Refusal
 from health.limits import cores
 from orchestrator import config as configs
-from orchestrator import events, folder
+from orchestrator import corpora, events, folder
 from orchestrator.config import Config, Settings
 from orchestrator.events import Event, Plan
+from orchestrator.paths import PLUGIN_KEYS
 from orchestrator.state import State
-from workers.data import read_rows, store_rows
-from workers.models.source import find_model
+from workers.data.corpus import Corpus, files_of
+from workers.models.source import Model, find_model
 
+# A run that was planned before these settings existed had their features off.
+_FORMAT_1: Settings = {"data.tool_key": None, "reward.type_key": None}
 _FIXED = (
     "seed",
     "data.apply_chat_template",
+    "data.add_special_tokens",
     "data.shuffle",
     "rollout.batch_size",
     "rollout.n_samples_per_prompt",
@@ -28,12 +31,28 @@ _FIXED = (
     "trainer.weight_decay",
     "trainer.clip_grad",
     "trainer.eps_clip",
-    "trainer.use_rollout_logprobs",
+    "trainer.use_",
+    "trainer.tis_",
+    "trainer.kl_",
+    "trainer.entropy_coef",
+    "trainer.num_steps_per_rollout",
+    "trainer.advantage_estimator",
+    "trainer.rewards_normalization",
+    "trainer.grpo_std_normalization",
+    "trainer.normalize_advantages",
+    "trainer.calculate_per_token_loss",
 )
 # A replay does not read these, so they may differ from one lineage to the next.
 _FIXED_IN_A_LINEAGE = (
     "reward.type",
-    "reward.path",
+    *PLUGIN_KEYS,
+    "reward.key",
+    "reward.group",
+    "reward.require_boxed",
+    "rollout.top_",
+    "rollout.stop",
+    "rollout.async",
+    "rollout.over_sampling_batch_size",
     "rollout.max_response_len",
     "rollout.skip_special_tokens",
     "trainer.lr",
@@ -78,7 +97,7 @@ class Intent(NamedTuple):
 
 def intend(command: Command, state: State) -> Intent:
     """Reads no file but the config. On a run that exists, only what the command says anew is changed."""
-    before = state.plan
+    before, stored = state.plan, _settings_of(state)
     if command.config_file:
         home = command.config_file.absolute().parent
         given = configs.read_file(command.config_file) | configs.read_overrides(command.overrides, home)
@@ -86,11 +105,11 @@ def intend(command: Command, state: State) -> Intent:
         settings, address = dict(given), command.address
         if before and _has_work(state):
             dropped = before.given.keys() - given.keys()
-            settings = {key: value for key, value in before.settings.items() if key not in dropped}
+            settings = {key: value for key, value in stored.items() if key not in dropped}
             settings |= {key: value for key, value in given.items() if before.given.get(key, ()) != value}
     elif before:
         home, given, address = Path(before.config_folder), before.given, command.address or before.address
-        settings = before.settings | configs.read_overrides(command.overrides, home)
+        settings = stored | configs.read_overrides(command.overrides, home)
     else:
         raise Refusal("This run was ended before it had stored its config. Start it again with `slime-run launch`.")
     config = configs.build(settings)
@@ -109,33 +128,80 @@ def intend(command: Command, state: State) -> Intent:
     return intent
 
 
+def config_of(plan: Plan) -> Config:
+    return configs.build(_FORMAT_1 | plan.settings)
+
+
 def make_plan(intent: Intent, state: State, data_folder: Path, *, sketch: bool = False) -> Plan:
-    """Finds the model, and copies the data into `data_folder`."""
-    config, before = intent.config, state.plan
-    if before and config.data.path == before.settings["data.path"] and not os.path.exists(config.data.path):
-        digest = before.data_digest  # The run has its own copy.
-    else:
-        digest = store_rows(read_rows(config.data, need_label=config.reward.type is not None), data_folder)
-    if before and _has_work(state) and digest != before.data_digest:
-        folder.remove(data_folder.glob(f"{digest}.*"))
-        raise _changed(f"The data in {config.data.path} has changed since this run began.")
+    """Finds the models, and copies the data into `data_folder`."""
+    config, before, earlier = intent.config, state.plan, {}
+    if before:
+        known = {"": Corpus(before.data_digest, 0)} | before.corpora
+        earlier = {task.name: (task, known[task.name]) for task in config_of(before).tasks if task.name in known}
+    distrust = state.diagnosis is not None and state.diagnosis.kind == "checkpoint"
+    copies = {t.name: corpora.update(t, earlier.get(t.name), data_folder, distrust=distrust) for t in config.tasks}
+    if before and _has_work(state) and (digest := copies[""].digest) != before.data_digest:
+        if all(digest != corpus.digest for corpus in before.corpora.values()):
+            folder.remove(files_of(data_folder, digest))
+        raise _changed(f"The data in {', '.join(config.data.paths)} has changed since this run began.")
+    model, reference = find_models(config, state, sketch=sketch)
+    settings, home = configs.flat(config), intent.config_folder
+    return with_length(Plan(settings, intent.given, home, intent.address, model, copies[""].digest, copies, reference))
+
+
+def find_models(config: Config, state: State, *, sketch: bool = False) -> tuple[Model, Model | None]:
+    """The model, and the reference model if that is another."""
+    before, name = state.plan, config.trainer.ref_model
     model = find_model(config.model, before.model if before else None, sketch=sketch)
-    if before and _has_work(state) and model.fingerprint != before.model.fingerprint:
-        raise _changed(f"The model {config.model} is not the one that this run began with ({before.model.name}).")
-    return Plan(configs.flat(config), intent.given, intent.config_folder, intent.address, model, digest)
+    reference = find_model(name, before.reference if before else None, sketch=sketch) if name else None
+    if before and _has_work(state):
+        for now, then in ((model, before.model), (reference or model, before.reference or before.model)):
+            if now.fingerprint != then.fingerprint:
+                raise _changed(f"The model {now.name} is not the one that this run began with ({then.name}).")
+    return model, reference
+
+
+def with_length(plan: Plan, too_long: Mapping[str, int] | None = None) -> Plan:
+    """Takes in the counts of prompts that are too long, and turns epochs into rollouts."""
+    counted = {name: structs.replace(plan.corpora[name], too_long=count) for name, count in (too_long or {}).items()}
+    copies = plan.corpora | counted
+    return structs.replace(plan, settings=_in_rollouts(plan.settings, copies[""]), corpora=copies)
+
+
+def unchecked_config(intent: Intent, data_folder: Path) -> Config:
+    """With its epochs as rollouts, as far as that can be told without the model."""
+    if not intent.config.rollout.num_epoch:
+        return intent.config
+    corpus = corpora.update(intent.config.training, None, data_folder, distrust=True)
+    return configs.build(_in_rollouts(configs.flat(intent.config), corpus))
+
+
+def check_length(planned: int, state: State, rewind_to: int | None) -> None:
+    if planned < (state.steps if rewind_to is None else rewind_to):
+        raise Refusal(f"rollout.num_rollout is {planned}, but {state.steps} rollouts have been trained on already.")
 
 
 def consequences(plan: Plan, state: State, rewind_to: int | None) -> list[Event]:
     """What taking up this plan does to the run."""
-    changed = [key for key, value in plan.settings.items() if state.settings.get(key, value) != value]
+    stored = _settings_of(state)
+    changed = [key for key, value in plan.settings.items() if stored.get(key, value) != value]
     if not _has_work(state):
         same = state.plan and (state.plan.model, state.plan.data_digest) == (plan.model, plan.data_digest)
-        meant = any(key.startswith(_FIXED + _FIXED_IN_A_LINEAGE + _LAYOUT) for key in changed)
+        meant = any(key.startswith((*_FIXED, *_FIXED_IN_A_LINEAGE, *_LAYOUT, "eval.")) for key in changed)
         return [events.Rewound(0)] if state.pretrained and (meant or not same or rewind_to == 0) else []
     result: list[Event] = [] if rewind_to is None else [events.Rewound(rewind_to)]
     if rewind_to != 0 and (layout := [key for key in changed if key in _LAYOUT]):
         result.append(events.Diverged(f"{', '.join(layout)} changed"))
     return result
+
+
+def _in_rollouts(settings: Settings, corpus: Corpus) -> Settings:
+    prompts = (settings["rollout.num_epoch"] or 0) * max(1, corpus.rows - (corpus.too_long or 0))
+    return settings | ({"rollout.num_rollout": -(-prompts // settings["rollout.batch_size"])} if prompts else {})
+
+
+def _settings_of(state: State) -> Settings:
+    return configs.flat(config_of(state.plan)) if state.plan else {}
 
 
 def _has_work(state: State) -> bool:
@@ -149,14 +215,15 @@ def _check_changes(settings: Settings, state: State, rewind_to: int | None) -> N
         raise Refusal(
             f"The run cannot go on from rollout {rewind_to}. With what its folder holds, --from takes {reach}."
         )
-    if (planned := settings["rollout.num_rollout"]) < (steps if rewind_to is None else rewind_to):
-        raise Refusal(f"rollout.num_rollout is {planned}, but {steps} rollouts have been trained on already.")
+    if not settings["rollout.num_epoch"]:
+        check_length(settings["rollout.num_rollout"], state, rewind_to)
+    stored = _settings_of(state)
     for key, value in settings.items() if _has_work(state) else ():
-        if (was := state.settings.get(key, value)) != value:
+        if (was := stored[key]) != value:
             change = f"{key} was {was!r} in this run, and is now {value!r}."
             if key.startswith(_FIXED):
                 raise _changed(change)
-            moved = key == "reward.path" and was and value and Path(was).name == Path(value).name
+            moved = key in PLUGIN_KEYS and was and value and Path(was).name == Path(value).name
             if key.startswith(_FIXED_IN_A_LINEAGE) and rewind_to is None and not moved:
                 raise Refusal(
                     f"{change} That changes what is learnt. Change it back, or make it a new lineage "

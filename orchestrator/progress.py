@@ -26,6 +26,7 @@ _FIGURES = {
     "train/grad_norm": "grad norm {:.3g}",
     "perf/step_time": "{:.1f} s",
 }
+_LEFT_OUT = {"rollout/filtered": "filtered", "rollout/too_long": "too long"}
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -78,9 +79,17 @@ def describe_view(view: RunView) -> str:
     if view.incidents:
         total, shown = sum(view.fault_counts.values()), view.incidents[-_SHOWN_INCIDENTS:]
         parts.append(f"  Incidents: the last {len(shown)} of {total}\n{describe_incidents(shown)}")
+    if view.warning:
+        parts.append(f"Warning: {view.warning}")
     if view.diagnosis:
         parts.append(describe_fault(view.diagnosis))
     return "\n\n".join(parts)
+
+
+def _scores(metrics: dict[str, float]) -> Iterator[str]:
+    for key in (key.removesuffix("-truncated_ratio") for key in metrics if key.endswith("-truncated_ratio")):
+        passes = [name for name in metrics if name.startswith(f"{key}-pass@")]
+        yield f"{key.removeprefix('eval/')} {metrics[key]:.3f} ({passes[-1][len(key) + 1 :]} {metrics[passes[-1]]:.3f})"
 
 
 class Progress:
@@ -125,7 +134,14 @@ class Progress:
                 yield f"beginning at rollout {self._follower.state.steps}; metrics at {event.metrics_url}"
             case events.Committed(metrics=row):
                 figures = [form.format(row[name]) for name, form in _FIGURES.items() if name in row]
+                figures += [f"{name} {row[key]:.0f}" for key, name in _LEFT_OUT.items() if row.get(key)]
                 yield "  ".join(figures)
+            case events.Evaluated():
+                yield "  ".join(["evaluated:", *_scores(event.metrics)])
+            case events.Exported():
+                yield f"exported the weights after rollout {event.steps - 1} to {event.path}"
+            case events.Warned() if event.text:
+                yield f"Warning: {event.text}"
             case events.Saved():
                 yield f"checkpoint after rollout {event.checkpoint.weights.steps - 1}"
             case events.Rewound():

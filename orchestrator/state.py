@@ -9,7 +9,7 @@ from health.faults import Fault, Incident
 from health.processes import Process
 from orchestrator import events
 from orchestrator.events import Event, Plan, Step
-from workers.samples import Batch, WeightVersion
+from workers.samples import Batch, Shard, WeightVersion
 from workers.trainers.messages import Checkpoint
 
 _INCIDENTS = 1000
@@ -31,6 +31,14 @@ class State(Struct):
     """From the step that made the oldest checkpoint on, or from the first."""
     batch: Batch | None = None
     """The next rollout's, once it is stored."""
+    ahead: Batch | None = None
+    """In an async run, the one after that."""
+    baseline: dict[str, float] | None = None
+    """The evaluation before training."""
+    evaluation: tuple[Shard, ...] = ()
+    """The newest one's samples."""
+    exported: int = 0
+    warning: str = ""
     checkpoints: list[Checkpoint] = []
     exact: bool = True
     last_metrics: dict[str, float] = {}
@@ -68,6 +76,17 @@ class State(Struct):
     @property
     def drawn(self) -> int:
         return self.history[-1].drawn if self.history else 0
+
+    @property
+    def frontier(self) -> tuple[int, int, int]:
+        """The first rollout that is not stored, its first prompt, and how many have been put back before it."""
+        if last := self.ahead or self.batch:
+            return self.steps + (2 if self.ahead else 1), last.end, last.put_back
+        return self.steps, self.drawn, self.history[-1].put_back if self.history else 0
+
+    @property
+    def evaluated(self) -> bool:
+        return self.history[-1].evaluated if self.history else self.baseline is not None
 
     @property
     def metrics_end(self) -> int:
@@ -124,7 +143,8 @@ class State(Struct):
                 self.step_began_at = self.step_began_at or time
                 self.began_at = self.began_at or time
             case events.Stored():
-                self.batch = event.batch
+                assert self.ahead is None, "no rollout is more than one step ahead"
+                self.batch, self.ahead = (self.batch, event.batch) if self.batch else (event.batch, None)
                 self.set_aside = [*self.set_aside, event.batch.set_aside][-_RECENT_ROLLOUTS:]
             case events.Committed():
                 assert event.step.weights.steps == self.steps + 1 and self.batch, "a rollout is trained on once"
@@ -133,7 +153,14 @@ class State(Struct):
                     self.calm_seconds += event.step.kept_seconds - self.kept_seconds
                 self.history.append(event.step)
                 self.last_metrics, self.exact = event.metrics, event.step.exact
-                self.batch, self.skip, self.disturbed, self.step_began_at = None, False, False, time
+                self.batch, self.ahead = self.ahead, None
+                self.skip, self.disturbed, self.step_began_at = False, False, time
+            case events.Evaluated():
+                self._note_evaluation(event)
+            case events.Exported():
+                self.exported = event.steps
+            case events.Warned():
+                self.warning = event.text
             case events.Replayed():
                 self.history[-1] = structs.replace(self.history[-1], weights=event.weights, exact=False)
                 self.exact, self.saved_at = False, 0.0
@@ -164,8 +191,17 @@ class State(Struct):
         self.checkpoints = [kept for kept in self.checkpoints if kept.weights.steps <= steps]
         self.exact = self.history[-1].exact if self.history else True
         self.lineage, self.batch, self.skip, self.set_aside = self.lineage + 1, None, False, []
+        self.ahead, self.exported = None, self.exported if self.exported <= steps else 0
         if not steps:
-            self.pretrained = None
+            self.pretrained, self.baseline, self.warning = None, None, ""
+
+    def _note_evaluation(self, event: events.Evaluated) -> None:
+        self.evaluation = event.shards
+        if not self.history:
+            self.baseline = event.metrics
+            return
+        self.history[-1] = structs.replace(self.history[-1], metrics_end=event.metrics_end, evaluated=True)
+        self.last_metrics = self.last_metrics and self.last_metrics | event.metrics
 
     def _note(self, incident: Incident) -> None:
         fault = incident.fault

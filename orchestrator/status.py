@@ -46,6 +46,7 @@ def read_view(layout: Layout, follower: Follower | None = None) -> RunView:
         incidents=state.incidents,
         fault_counts=state.fault_counts,
         diagnosis=None if preparing else state.diagnosis,
+        warning=state.warning or None,
     )
 
 

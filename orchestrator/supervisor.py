@@ -8,14 +8,13 @@ import contextlib
 import os
 import traceback
 
-import msgspec
 import ray
 
 from health.diagnosis import of_exception
 from health.faults import Fault, FaultError, Fenced, Incident
 from health.probes import TICK, StallWatch
 from health.processes import Process
-from orchestrator import events, link, loop
+from orchestrator import events, link, loop, slime_flags
 from orchestrator.fleet import Fleet, Role
 from orchestrator.journal import Journal
 from orchestrator.link import Brief, Ending
@@ -162,8 +161,9 @@ class Supervisor:
 
     async def _beat(self, writer: asyncio.StreamWriter) -> None:
         """Also the last line of defence: a run in which nothing at all moves, for longer than any deadline."""
-        health = self._context.health
-        watch = StallWatch(health.startup_timeout + health.capacity_timeout + 4 * self._config.reward.timeout)
+        health, config = self._context.health, self._config
+        tools = any(task.rollout.custom_generate_function for task in config.tasks) * config.rollout.tool_timeout
+        watch = StallWatch(health.startup_timeout + health.capacity_timeout + 4 * (config.reward.timeout + tools))
         while True:
             if not writer.is_closing():
                 writer.write(wire.frame(True))
@@ -175,9 +175,9 @@ class Supervisor:
                 raise FaultError(Fault("hang", f"nothing in the run has moved for {watch.seconds:g} s"))
 
     def _roles(self) -> dict[str, Role]:
-        config, plan = self._config, self._journal.state.plan
-        assert plan is not None
-        setup = RolloutSetup(config.rollout, config.data, plan.data_digest, config.reward, msgspec.to_builtins(config))
+        config, context = self._config, self._context
+        host = slime_flags.plugin_host(config, context.model, context.facts.context_length)
+        setup = RolloutSetup(config.training, host, config.trainer.needs_engine_log_probs)
         terms = Terms(colocated=self._brief.demands["trainer_actor"].seats > 0, rounds=config.trainer.bf16)
         return {
             "agent": Role("workers.agent:Agent", (config.trainer.rank_class,)),

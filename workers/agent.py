@@ -1,4 +1,4 @@
-"""The node agent: keeps a spare and the trainers' snapshots on its node, and sees the node's processes freeze."""
+"""The node agent: keeps its node's spare and snapshots, sees its processes freeze, and owns exporters."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,8 @@ from health.probes import TICK
 from health.processes import Process
 from workers.context import Context
 from workers.forking import spare
+from workers.forking.wire import Activity
+from workers.samples import WeightVersion
 from workers.shell import Notice, Shell
 
 
@@ -27,7 +29,11 @@ class Agent(Shell):
         self._first_start = asyncio.create_task(self._run("start", ()))
 
     def roster(self) -> list[Process]:
-        return [self.identity, *([self._spare] if self._spare else [])]
+        return [self.identity, *([self._spare] if self._spare else []), *self.children]
+
+    def activity(self) -> tuple[Activity, Process]:
+        """Writing a large model shows no progress for a long time."""
+        return ("starting", next(iter(self.children))) if self.children else super().activity()
 
     async def start(self) -> None:
         async with self._starting:
@@ -50,6 +56,15 @@ class Agent(Shell):
 
     async def kept(self, rank: int) -> list[str]:
         return [processes.path_of(file.fileno()) for file in self._snapshots.get(rank, [])]
+
+    async def export(self, files: dict[str, str], version: WeightVersion, folder: str, dtype: str) -> str:
+        target = "workers.models.exporter:Exporter"
+        child = await self.spawn("exporter", self.identity.index, target, self.context.model)
+        try:
+            return await child.call("publish", files, version, folder, dtype)
+        finally:
+            if not child.ended.done():
+                await child.dismiss()
 
     async def end(self, doomed: list[Process], reason: Fault) -> None:
         if self._keeping and self._spare in doomed:

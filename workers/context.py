@@ -18,6 +18,8 @@ class Context(Struct, frozen=True):
     device: str
     health: HealthConfig
     env: dict[str, str]
+    reference: Model | None = None
+    """For the KL term, if it is not the model."""
 
     @property
     def layout(self) -> Layout:

@@ -20,6 +20,7 @@ class Layout:
         self.batches = self.root / "batches"
         self.checkpoints = self.root / "checkpoints"
         self.exchange = self.root / "exchange"
+        self.exports = self.root / "exports"
         self.logs = self.root / "logs"
 
     @property

@@ -65,6 +65,9 @@ def first_error(error: BaseException) -> BaseException:
 
 
 class Shell:
+    POLLS: frozenset[str] = frozenset()
+    """Methods whose return is no progress."""
+
     def __init__(self, identity: Process, context: Context, address: str) -> None:
         """`address` is the node's, on which a child may listen."""
         os.environ.update(context.env)
@@ -186,7 +189,7 @@ class Shell:
         except Exception as error:
             self.report(error)
         finally:
-            self.progress += 1
+            self.progress += method not in self.POLLS
         return None, True
 
     def _pulse(self) -> Pulse:

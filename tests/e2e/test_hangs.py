@@ -57,7 +57,7 @@ def test_a_frozen_rank_is_blamed_and_not_the_one_that_waits(job, undisturbed):
         ("engine", "workers.engines.embedded.scheduler", "Scheduler", "_load"),
         pytest.param("engine", "aiohttp.web", "Request", "read", marks=pytest.mark.extended),
         ("trainer_actor", "workers.trainers.snapshot", "Slot", "save"),
-        pytest.param("rollout", "workers.data", "Prompts", "__getitem__", marks=pytest.mark.extended),
+        pytest.param("rollout", "workers.data.corpus", "Prompts", "__getitem__", marks=pytest.mark.extended),
         ("supervisor", "orchestrator.trends", "Trends", "leakers"),
     ],
 )

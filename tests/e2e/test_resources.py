@@ -13,7 +13,7 @@ from tests.support.runs import ROLLOUTS
 IN_TRAINERS = """
 if rank := sys.modules.get("workers.trainers.torch_rank"):
     import torch
-    real, backward, now = rank.TorchRank._log_probs, rank.TorchRank.backward, {{}}
+    real, backward, now = rank.TorchRank._scores, rank.TorchRank.backward, {{}}
     def noting(self, lesson, *args):
         now["rollout"] = int(lesson.shards[0].name.split("-")[1])
         return backward(self, lesson, *args)
@@ -21,7 +21,7 @@ if rank := sys.modules.get("workers.trainers.torch_rank"):
         result, rollout = real(self, batch, temperature), now["rollout"]
         {harm}
         return result
-    rank.TorchRank._log_probs, rank.TorchRank.backward = harmed, noting
+    rank.TorchRank._scores, rank.TorchRank.backward = harmed, noting
 """
 
 

@@ -113,7 +113,7 @@ def test_an_async_plug_in_messages_and_a_prompt_that_is_too_long(job):
         "    return sample.index % 2 == 0\n"
     )
     data = "data.path=chat.jsonl", "data.input_key=text", "data.apply_chat_template=yes"
-    job.launch(*data, "reward.path=workers.py:score", "rollout.num_rollout=1").finish()
+    job.launch(*data, "reward.path=workers.py:score", "rollout.num_rollout=1", "data.shuffle=no").finish()
     assert job.rows[0]["rollout/raw_reward"] == 0.5
-    (incident,) = job.state.incidents
-    assert incident.fault.cause == "line 3 of the data: the prompt has 605 tokens, and must have from 1 to 511"
+    assert (job.incidents, job.view.exact, job.rows[0]["rollout/too_long"]) == ([], True, 1)
+    assert "1 of the 4 prompts are too long (over 511 tokens)" in job.output and "line 3, with 605" in job.output

@@ -10,6 +10,7 @@ import signal
 import httpx
 import psutil
 import pytest
+import tokenizers
 import torch
 import transformers
 from msgspec import structs
@@ -28,6 +29,7 @@ from workers.engines.config import EngineConfig
 from workers.engines.dialect import client_class
 from workers.engines.messages import Chunk, Request, Terms, Update
 from workers.engines.router import Router
+from workers.engines.stops import Stops
 from workers.models import weights
 from workers.records import checksum
 from workers.shell import Shell
@@ -140,6 +142,27 @@ def test_log_probs_match_transformers_before_and_after_an_update(engine):
     assert len({tuple(result.tokens) for result in before}) > 6
     engine.run(engine.ready())
     assert engine.run(engine.generates_right()) != before  # The same prompts, so a stale prefix cache would show.
+
+
+@every
+def test_top_k_top_p_and_stop_strings_shape_a_response(engine):
+    def ranks(**shape):
+        result = engine.run(
+            engine.router.generate(request := engine.request(temperature=2.0, stop_tokens=(), **shape), 0)
+        )
+        logits = engine.model(torch.tensor([request.input_ids + result.tokens])).logits[
+            0, len(request.input_ids) - 1 : -1
+        ]
+        return (logits > logits[range(len(logits)), result.tokens, None]).sum(1).tolist(), result.tokens
+
+    assert max(ranks(top_k=2)[0]) <= 1 < max(ranks()[0])
+    places, greedy = ranks(top_p=0.001)
+    assert set(places) == {0}
+    tokenizer = tokenizers.Tokenizer.from_file(f"{engine.context.model.name}/tokenizer.json")
+    stops = Stops(tokenizer, [tokenizer.decode(greedy[:3], skip_special_tokens=False)])
+    result = engine.run(engine.router.generate(engine.request(top_k=1, stop_tokens=(), max_new_tokens=300), 0, stops))
+    assert (result.tokens, len(result.log_probs), result.finish) == (greedy[:3], len(greedy[:3]), "stop")
+    assert engine.shell._notices == {}
 
 
 @on("embedded", "sglang", "vllm")

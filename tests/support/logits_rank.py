@@ -3,7 +3,8 @@
 import torch
 from megatron.core import tensor_parallel
 
-from workers.trainers.batching import Example
+from workers.trainers.batching import probe_example
+from workers.trainers.loss import Part
 from workers.trainers.megatron.rank import MegatronRank
 
 
@@ -14,4 +15,4 @@ class LogitsRank(MegatronRank):
             own = self._model.logits(hidden[:, 0])
             return hidden.new_zeros(()), tensor_parallel.gather_from_tensor_model_parallel_region(own)
 
-        return [each.numpy() for each in self._run([[Example([*tokens, 0], [0.0], 0.0)]], ending)]
+        return [each.numpy() for each in self._run([Part([probe_example([*tokens, 0])])], ending)]

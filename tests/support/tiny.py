@@ -10,8 +10,8 @@ CHARACTERS = "0123456789 +?:QA\nabcdefg"
 TEMPLATE = "{% for m in messages %}Q:{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}A:{% endif %}"
 
 
-def make_model(folder, seed=0, **shape):
-    vocabulary = {token: number for number, token in enumerate(["<eos>", "<unk>", *CHARACTERS])}
+def make_model(folder, seed=0, words=(), **shape):
+    vocabulary = {token: number for number, token in enumerate(["<eos>", "<unk>", *CHARACTERS, *words])}
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
     inner.decoder = tokenizers.decoders.Fuse()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<eos>", unk_token="<unk>")

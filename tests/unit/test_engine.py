@@ -118,7 +118,8 @@ def test_a_long_response_outgrows_its_cache(tmp_path):
 @pytest.mark.parametrize("varied", ["seed", "position"])
 def test_tokens_are_drawn_in_proportion(varied):
     logits, draws = torch.tensor([0.0, 1.0, -float("inf"), 2.0]), 4000
-    tokens = [sample(logits, 2.0, *((n, 7) if varied == "seed" else (7, n)))[0] for n in range(draws)]
+    pairs = [(n, 7) if varied == "seed" else (7, n) for n in range(draws)]
+    tokens = [sample(logits, Request("", "", [1], 1, 2.0, seed), position)[0] for seed, position in pairs]
     shares = torch.bincount(torch.tensor(tokens), minlength=4) / draws
     torch.testing.assert_close(shares, (logits / 2).softmax(dim=0), atol=0.025, rtol=0)
     assert shares[2] == 0

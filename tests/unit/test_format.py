@@ -1,15 +1,21 @@
 """A run folder of each released format must open in every later release. Never write the folders in tests/data anew."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import get_args
 
+import pytest
+
+from health import processes
+from health.faults import Refusal
 from orchestrator import config as configs
-from orchestrator import events, metrics_file
-from orchestrator.folder import FORMAT, open_folder
+from orchestrator import events, metrics_file, planning
+from orchestrator.folder import FORMAT, Claim, Holder, open_folder
 from orchestrator.journal import Follower, history
 from orchestrator.status import read_view
-from workers.data import permute
+from workers import attributes
+from workers.data.corpus import permute
 from workers.engines.embedded.sampling import noise
 from workers.store import read_groups
 
@@ -26,6 +32,30 @@ def test_format_1_opens_whole(tmp_path):
     assert (state.drawn, state.lineage, configs.build(state.settings).reward.type) == (4, 1, "math")
     kept, aside = read_groups(layout, state.history[-1].lesson.shards)
     assert (kept.rewards, kept.completions[0].tokens, aside.set_aside.cause) == ([1.0], [3], "too long")
+    metrics_file.rebuild(layout)
+    assert layout.metrics.stat().st_size == state.metrics_end
+
+
+def test_a_run_of_format_1_keeps_its_meaning_and_is_marked_before_it_is_written_to(tmp_path):
+    claim = Claim(shutil.copytree(DATA / "format-1", tmp_path / "run"), Holder("0", processes.identify("launcher")))
+    state = Follower(claim.layout.journal).state
+    config = planning.intend(planning.Command(None, []), state).config
+    assert (config.data.tool_key, config.reward.type_key) == (None, None)
+    with pytest.raises(Refusal, match=r"trainer\.kl_loss_coef was 0\.0"):
+        planning.intend(planning.Command(None, ["trainer.kl_loss_coef=1"]), state)
+    claim.mark()
+    assert json.loads(claim.layout.marker.read_text()) == {"format": FORMAT}
+
+
+def test_format_2_opens_whole(tmp_path):
+    layout = open_folder(shutil.copytree(DATA / "format-2", tmp_path / "run"))
+    view, state = read_view(layout), Follower(layout.journal).state
+    assert (view.rollout_id, view.last_metrics["eval/aime"], view.warning) == (2, 0.5, "every reward is the same")
+    assert (state.frontier, state.evaluated, state.exported) == ((4, 8, 3), True, 3)
+    assert (state.history[-1].lesson.rates, planning.config_of(state.plan).rollout.ahead) == ((1e-6, 2e-6), True)
+    kept, dropped = read_groups(layout, state.batch.shards)
+    assert (kept.completions[0].trainable, dropped.filtered) == ([0], "equal rewards")
+    assert attributes.unpack(kept.completions[0].attributes) == {"calls": {1: (2,)}}
     metrics_file.rebuild(layout)
     assert layout.metrics.stat().st_size == state.metrics_end
 

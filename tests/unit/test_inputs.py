@@ -11,7 +11,10 @@ from health.faults import Refusal
 from orchestrator import config as configs
 from orchestrator import planning
 from orchestrator.state import State
-from workers.data import DataConfig, Prompts, permute, read_rows, store_rows
+from workers.data.config import DataConfig
+from workers.data.corpus import Prompts, permute, store_rows
+from workers.data.rows import read_rows
+from workers.rewards.config import RewardConfig
 
 CONFIG = "model: org/name\ndata:\n  path: données/train.jsonl\nreward: {type: math}\ntrainer:\n  lr: 2e-5\n"
 ROWS = [{"prompt": "1\u2028+ 1 ≟", "label": 2}, {"prompt": "😀", "label": "#### 3", "metadata": {"a": [1]}}]
@@ -34,7 +37,7 @@ def load(tmp_path, text=CONFIG, *overrides):
 
 def stored(tmp_path, content, **options):
     (path := tmp_path / "in.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return store_rows(read_rows(DataConfig(str(path), **options), need_label=True), tmp_path)
+    return store_rows(read_rows(DataConfig(str(path), **options), RewardConfig("math")), tmp_path).digest
 
 
 @pytest.mark.parametrize("way", SAVED_AS)
@@ -87,7 +90,7 @@ def test_a_bad_config_is_refused_by_name(tmp_path, text, named):
         ("\n", "has no rows"),
         (DATA + "\n{", "line 4: "),
         (DATA + '{"prompt": "x"}', "line 3: there is no key 'label'"),
-        (DATA + '{"prompt": "x", "label": null}', "line 3: the maths reward needs"),
+        (DATA + '{"prompt": "x", "label": null}', "line 3: the math reward needs"),
         (DATA + '{"prompt": " ", "label": 1}', "line 3: 'prompt' must be text"),
         (DATA + '{"prompt": "\\ud800", "label": 1}', "line 3: the text holds half of a surrogate"),
         ('{"prompt": [{"role": "user", "content": "x"}], "label": 1}', "needs data.apply_chat_template"),
@@ -110,7 +113,7 @@ def test_every_row_is_drawn_once_an_epoch_in_a_new_order(tmp_path):
     first, second = ([prompts[epoch * 30 + n].label for n in range(30)] for epoch in range(2))
     assert sorted(first) == sorted(second) == list(range(30))
     assert first != second != [Prompts(tmp_path, digest, seed=2, shuffle=True)[30 + n].label for n in range(30)]
-    assert Prompts(tmp_path, digest, seed=1, shuffle=False)[31] == (2, "p", 1, {})
+    assert Prompts(tmp_path, digest, seed=1, shuffle=False)[31] == (2, "p", 1, {}, None, "")
 
 
 @given(st.integers(1, 300), st.text(max_size=3))
@@ -153,6 +156,11 @@ def test_the_example_configs_are_sound(path):
         (["trainer.backend=megatron", "trainer.tensor_model_parallel_size=2"], "must be a multiple"),
         (["engine.backend=vllm", "rollout.temperature=3"], "from 0.01 to 2"),
         (["trainer.backend=megatron", "trainer.fsdp=true"], "fsdp is for"),
+        (["engine.backend=vllm", "rollout.top_p=0.9", "trainer.use_tis=true"], "are not the model's"),
+        (["rollout.async=true", "colocate=true"], "cannot go with colocate"),
+        (["plugin_args={eos_token: x, search_api_key: hunter2}"], "search_api_key looks like a secret"),
+        (["eval.sets={a: {path: a.csv, reward_type: remote_rm}}"], "needs a url"),
+        (["eval.sets={a: {path: a.csv, temprature: 0}}"], "temprature"),
     ],
 )
 def test_back_ends_that_cannot_work_are_refused(tmp_path, overrides, words):

@@ -1,8 +1,6 @@
-from types import SimpleNamespace
-
 import pytest
 
-from workers.rewards.maths import score
+from workers.rewards.maths import lenient
 
 
 @pytest.mark.parametrize(
@@ -23,4 +21,4 @@ from workers.rewards.maths import score
     ],
 )
 def test_scores(label, response, reward):
-    assert score(None, SimpleNamespace(label=label, response=response)) == reward
+    assert lenient(response, label) == reward

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from health.faults import FaultError
 from tests.support.families import SHAPE
 from tests.support.ranks import PROBE, Bench, running_spare
+from tests.unit.test_losses import masked_groups
 from tests.unit.test_trainer import make_groups
 from workers.models import pieces
 from workers.models.source import find_model
@@ -115,6 +116,18 @@ def test_three_steps_match_the_torch_trainers(launch, models, tmp_path, family, 
     expected = run(Bench(launch, tmp_path / "plain", folder), loss, lessons)
     assert_agree(run(Bench(launch, tmp_path / "sharded", folder), layout | loss, lessons), expected)
     assert any(step["train/pg_clipfrac"] for step in expected[0])
+
+
+@pytest.mark.parametrize("layout", [megatron(4, tp=2, pp=2), megatron(2), fsdp(2)], ids=name_of)
+def test_every_term_of_the_loss_and_several_steps_match_the_torch_trainers(launch, models, tmp_path, layout):
+    with torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder := models("qwen2"))
+        lessons = [masked_groups(model, seed) for seed in range(2)]
+    loss = {"kl_loss_coef": 0.5, "entropy_coef": 0.1, "use_tis": True, "num_steps_per_rollout": 2}
+    loss |= {"advantage_estimator": "gspo", "weight_decay_vectors": False, "weight_decay": 1.0}
+    expected = run(Bench(launch, tmp_path / "plain", folder), loss, lessons, lr=(1e-3, 2e-3))
+    assert_agree(run(Bench(launch, tmp_path / "sharded", folder), layout | loss, lessons, lr=(1e-3, 2e-3)), expected)
+    assert expected[0][1]["train/kl_loss"] > 1e-3
 
 
 @pytest.mark.parametrize(

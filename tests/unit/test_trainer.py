@@ -21,9 +21,11 @@ from workers.models.exporter import Exporter
 from workers.models.source import ModelFacts, find_model
 from workers.samples import Completion, Group, Status, WeightVersion
 from workers.store import write_shard
-from workers.trainers.batching import Example, advantages, micro_batches
+from workers.trainers.advantages import within_group
+from workers.trainers.batching import Example, micro_batches, with_a_gradient
 from workers.trainers.config import TrainerConfig
 from workers.trainers.messages import Lesson
+from workers.trainers.schedule import learning_rates
 from workers.trainers.snapshot import Slot
 from workers.trainers.torch_rank import TorchRank
 
@@ -89,7 +91,7 @@ def test_other_architectures_train_and_export(assets, tmp_path, monkeypatch, fam
         torch.testing.assert_close(rank._parameters[name].grad, parameter.grad, atol=1e-4, rtol=1e-3)
 
     rank.step(lesson, 1, stamp=1)
-    Exporter(find_model(str(home)), [slots[1].model.path], str(tmp_path / "out"))
+    Exporter(find_model(str(home))).write([slots[1].model.path], str(tmp_path / "out"))
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert weights.digest(weights.tensors_of(exported)) == slots[1].model.checksum() != slots[0].model.checksum()
 
@@ -137,15 +139,15 @@ def test_loss_gradient_and_steps_match_a_plain_computation(
 
 @given(st.lists(st.tuples(st.integers(2, 40), st.sampled_from([0.0, 1.0]))), st.integers(1, 4), st.integers(1, 100))
 def test_each_example_that_counts_goes_to_one_rank_within_the_budget(shapes, ranks, budget):
-    batch = [Example([number] * length, [0.0], advantage) for number, (length, advantage) in enumerate(shapes)]
-    parts = [part for share in micro_batches(batch, ranks, budget) for part in share]
+    batch = [Example([number] * length, [1], [0.0], advantage) for number, (length, advantage) in enumerate(shapes)]
+    parts = [part for share in micro_batches(with_a_gradient(batch, TrainerConfig()), ranks, budget) for part in share]
     assert sorted(itertools.chain(*parts)) == sorted(example for example in batch if example.advantage)
     assert all(len(part) == 1 or len(part) * max(len(e.tokens) for e in part) <= budget for part in parts)
 
 
 def test_equal_rewards_have_no_advantage_at_all():
-    assert advantages([0.1] * 3) == [0.0] * 3
-    assert advantages([5.0]) == [0.0]
+    assert within_group([0.1] * 3, TrainerConfig()) == [0.0] * 3
+    assert within_group([5.0], TrainerConfig()) == [0.0]
 
 
 @pytest.mark.parametrize(
@@ -158,4 +160,4 @@ def test_equal_rewards_have_no_advantage_at_all():
 )
 def test_schedules(style, expected):
     config = TrainerConfig(lr=4, min_lr=2, lr_warmup_iters=2, lr_decay_style=style)
-    assert [config.learning_rate(step, 6) for step in range(7)] == pytest.approx(expected, abs=1e-4)
+    assert [learning_rates(config, step, 6)[0] for step in range(7)] == pytest.approx(expected, abs=1e-4)

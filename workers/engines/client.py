@@ -63,6 +63,9 @@ class Client(abc.ABC):
             if finish is None:
                 raise EngineError(response.status_code, "the stream was cut short")
 
+    async def confirm(self, request: Request) -> None:  # noqa: B027
+        """For a stream that was closed early. Raises if other weights may have served it."""
+
     async def close(self) -> None:
         await self._http.aclose()
 

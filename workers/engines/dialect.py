@@ -87,9 +87,9 @@ class Dialect(Client):
 
 
 def plain_sampling(request: Request) -> dict[str, object]:
-    """A server would otherwise take top-k and the like from the model's generation_config.json."""
-    untouched = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
-    return {"temperature": request.temperature, "stop_token_ids": request.stop_tokens, **untouched}
+    """A server would take what is left out from the model's generation_config.json."""
+    shape = {"temperature": request.temperature, "top_p": request.top_p, "top_k": request.top_k}
+    return {**shape, "stop_token_ids": request.stop_tokens, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 def check_version(served: set[str | None], wanted: str) -> None:

@@ -22,6 +22,8 @@ class Request(Struct, frozen=True):
     temperature: Positive
     seed: Natural
     stop_tokens: tuple[int, ...] = ()
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: int = -1
 
     @property
     def lane(self) -> int:

@@ -17,6 +17,7 @@ from workers.context import Context
 from workers.engines.client import FAILURES, WRONG_WEIGHTS, Client, EngineError, describe
 from workers.engines.dialect import client_class
 from workers.engines.messages import Chunk, Endpoint, Request
+from workers.engines.stops import Stops
 from workers.shell import Notice, Shell
 
 _REST = 1.0
@@ -88,7 +89,7 @@ class Router:
                 await asyncio.sleep(0)
             await route.client.close()
 
-    async def generate(self, request: Request, affinity: int) -> Chunk:
+    async def generate(self, request: Request, affinity: int, stops: Stops | None = None) -> Chunk:
         """Requests with the same `affinity` share a prompt, and go to the same engine when that costs nothing."""
         assert self._room is not None
         result, failures = Chunk(), collections.Counter[Endpoint]()
@@ -107,7 +108,7 @@ class Router:
                     elif len(result.tokens) == request.max_new_tokens:
                         result.finish = "length"
                     if result.finish is None:
-                        await self._continue(self._choose(request, affinity), request, result, failures)
+                        await self._continue(self._choose(request, affinity), request, result, failures, stops)
         return result
 
     def _choose(self, request: Request, affinity: int) -> _Route:
@@ -121,7 +122,12 @@ class Router:
             await asyncio.wait_for(self._rerouted.wait(), seconds)
 
     async def _continue(
-        self, route: _Route, request: Request, result: Chunk, failures: collections.Counter[Endpoint]
+        self,
+        route: _Route,
+        request: Request,
+        result: Chunk,
+        failures: collections.Counter[Endpoint],
+        stops: Stops | None,
     ) -> None:
         began, kept = time.monotonic(), len(result.tokens)
         rest = structs.replace(
@@ -129,12 +135,21 @@ class Router:
             input_ids=request.input_ids + result.tokens,
             max_new_tokens=request.max_new_tokens - len(result.tokens),
         )
+        if stops:
+            stops.reset()
         try:
             async with self._use(route, request), contextlib.aclosing(route.client.generate(rest)) as chunks:
                 async for chunk in chunks:
-                    result.extend(chunk)
                     route.chunks += 1
                     self._shell.progress += len(chunk.tokens)
+                    result.extend(chunk)
+                    if stops and (end := stops.find(result.tokens)):
+                        tokens, log_probs = result.tokens[:end], result.log_probs[:end]
+                        del result.tokens[kept:], result.log_probs[kept:]  # They count only once confirmed.
+                        result.finish = None
+                        await chunks.aclose()
+                        await route.client.confirm(request)
+                        result.tokens, result.log_probs, result.finish = tokens, log_probs, "stop"
         except (*FAILURES, TimeoutError) as error:
             status = error.status if isinstance(error, EngineError) else None
             # Some servers say only at the end which weights served, and someone else's may have restarted.

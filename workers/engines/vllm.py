@@ -92,6 +92,9 @@ class Vllm(Dialect):
             chunk.finish = "stop" if choice.finish_reason == "stop" else "length"
         return chunk
 
+    async def confirm(self, request: Request) -> None:
+        check_version({await self.version()}, request.weights)
+
     async def version(self) -> str | None:
         return (await self._get("/weight_info"))["weight_version"]
 

@@ -20,7 +20,8 @@ _MODULES = (
     "workers.models.inspection",
     "workers.engines.embedded.server",
     "workers.rewards.scorer",
-    "workers.rewards.maths",
+    "workers.rewards.built_in",
+    "workers.rollout.generator",
 )
 
 

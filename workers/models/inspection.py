@@ -6,10 +6,13 @@ from pathlib import Path
 import safetensors
 import torch
 import transformers
+from msgspec import structs
 
+from workers.data.lengths import Lengths, measure
 from workers.models.source import Model, ModelFacts
 from workers.models.text import Tokenizer
 from workers.models.weights import empty_model, read_config, tensors_of
+from workers.rollout.messages import Task
 from workers.trainers.config import TrainerConfig
 from workers.trainers.megatron import support
 
@@ -19,7 +22,7 @@ _PROBE_TOKENS = 48
 
 
 class Inspection:
-    def __init__(self, model: Model, apply_chat_template: bool, trainer: TrainerConfig) -> None:
+    def __init__(self, model: Model, reference: Model | None, tasks: list[Task], trainer: TrainerConfig) -> None:
         folder = model.folder()
         config = read_config(folder)
         if getattr(config, "quantization_config", None):
@@ -31,11 +34,14 @@ class Inspection:
                 safetensors.safe_open(path, "pt")
             except safetensors.SafetensorError as error:
                 raise ValueError(f"{path.name} is damaged: {error}") from None
-        weight_bytes = sum(tensor.nbytes for tensor in tensors_of(empty_model(config, "meta")).values())
-        tokenizer = Tokenizer(model, apply_chat_template).inner
+        tensors = tensors_of(skeleton := empty_model(config, "meta"))
+        if reference and _shapes(reference) != _shapes(model):
+            raise ValueError(f"trainer.ref_model, {reference.name}, has another architecture")
+        self._tokenizer, self._tasks = Tokenizer(model), tasks
+        tokenizer, vocabulary = self._tokenizer.inner, len(skeleton.get_input_embeddings().weight)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one if files are missing.
             raise ValueError("it has no tokenizer")
-        if apply_chat_template and not tokenizer.chat_template:
+        if any(task.data.apply_chat_template for task in tasks) and not tokenizer.chat_template:
             raise ValueError("data.apply_chat_template is set, but its tokenizer has no chat template")
         text = config.get_text_config()
         ends = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None)]
@@ -44,9 +50,22 @@ class Inspection:
         stop = {token for end in ends for token in (end if isinstance(end, list) else [end]) if token is not None}
         length = getattr(text, "max_position_embeddings", None) or _UNBOUNDED
         probe = tokenizer.encode(_PROBE)[: min(_PROBE_TOKENS, length // 2)]
-        self._facts = ModelFacts(length, tuple(sorted(stop)), weight_bytes, tuple(probe))
+        weight_bytes = sum(tensor.nbytes for tensor in tensors.values())
+        self._facts = ModelFacts(length, tuple(sorted(stop)), weight_bytes, tuple(probe), vocabulary)
 
-    def report(self) -> tuple[ModelFacts, bool]:
-        """With whether torch sees a GPU."""
+    def report(self, folder: Path, digests: dict[str, str], margin: int) -> tuple[ModelFacts, bool, dict[str, Lengths]]:
+        """With whether torch sees a GPU, and the lengths of the prompts that `digests` name."""
+        facts = structs.replace(self._facts, context_length=self._facts.context_length - margin)
+        lengths = {
+            task.name: measure(task, folder, digests[task.name], self._tokenizer.encode, facts.context_length)
+            for task in self._tasks
+            if task.name in digests
+        }
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Asks without taking a context on the GPU.
-        return self._facts, torch.cuda.is_available()
+        return facts, torch.cuda.is_available(), lengths
+
+
+def _shapes(model: Model) -> object:
+    config = read_config(model.folder())
+    shapes = {name: tensor.shape for name, tensor in tensors_of(empty_model(config, "meta")).items()}
+    return model.family, getattr(config, "rope_parameters", None), shapes

@@ -36,6 +36,7 @@ class ModelFacts(Struct, frozen=True):
     weight_bytes: int
     probe: tuple[int, ...] = ()
     """The tokens of a text on which an engine must agree with the trainer."""
+    vocabulary: int = 2**31
 
     @property
     def snapshot_bytes(self) -> int:

@@ -1,45 +1,59 @@
-"""From groups to each rank's micro-batches."""
+"""From groups to each step's examples, and from those to each rank's micro-batches."""
 
-import statistics
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from workers.samples import Group
+from workers.trainers.advantages import advantages
+from workers.trainers.config import TrainerConfig
 
 
 class Example(NamedTuple):
     tokens: list[int]
+    places: Sequence[int]
+    """Where in `tokens` those lie that the loss is on."""
     log_probs: list[float]
-    """The engine's, for the response: the last `len(log_probs)` tokens."""
+    """The engine's, for those. NaN if a plug-in gave none."""
     advantage: float
 
 
-def advantages(rewards: list[float]) -> list[float]:
-    """GRPO's: the distance from the group's mean, in sample standard deviations."""
-    if len(set(rewards)) < 2:
-        return [0.0] * len(rewards)
-    mean, spread = statistics.fmean(rewards), statistics.stdev(rewards)
-    return [(reward - mean) / (spread + 1e-6) for reward in rewards]
+def probe_example(tokens: list[int]) -> Example:
+    """One in which every token that follows another is scored."""
+    return Example(tokens, range(1, len(tokens)), [0.0] * (len(tokens) - 1), 0.0)
 
 
-def examples(groups: list[Group]) -> list[Example]:
-    return [
-        Example(group.prompt_tokens + completion.tokens, completion.log_probs, advantage)
-        for group in groups
-        for completion, advantage in zip(group.completions, advantages(group.rewards), strict=True)
-    ]
+FILLER = probe_example([0, 0])
+"""For a rank that has to take part in the others' collectives. It has no weight."""
 
 
-FILLER = Example([0, 0], [0.0], 0.0)
-"""For a rank that has to take part in the others' collectives."""
+def steps(groups: list[Group], config: TrainerConfig) -> list[list[Example]]:
+    """The batch, cut in prompt order."""
+    batch, count = [], config.num_steps_per_rollout
+    pairs = [(group, completion) for group in groups for completion in group.completions]
+    for (group, completion), advantage in zip(pairs, advantages(groups, config), strict=True):
+        prompt, trainable = completion.prompt_tokens or group.prompt_tokens, completion.trainable
+        sampled = [completion.log_probs[place] if completion.log_probs else math.nan for place in trainable]
+        tokens = prompt + completion.tokens[: trainable[-1] + 1 if trainable else 0]
+        batch.append(Example(tokens, [len(prompt) + place for place in trainable], sampled, advantage))
+    return [batch[len(batch) * step // count : len(batch) * (step + 1) // count] for step in range(count)]
+
+
+def with_a_gradient(batch: list[Example], config: TrainerConfig) -> list[Example]:
+    """The others add nothing to the loss, and need not be run."""
+    regularised = config.kl_loss_coef or config.entropy_coef
+    return [example for example in batch if example.places and (example.advantage or regularised)]
+
+
+def divisor(batch: list[Example], config: TrainerConfig) -> int:
+    """What the loss is averaged over."""
+    return max(1, sum(len(example.places) for example in batch) if config.calculate_per_token_loss else len(batch))
 
 
 def micro_batches(batch: list[Example], replicas: int, max_tokens: int) -> list[list[list[Example]]]:
-    """Each replica's. Longest first, each within `max_tokens` with its padding, unless one example alone is longer.
-
-    An example with no advantage adds nothing to the loss or the gradient, and is left out.
-    """
+    """Each replica's. Longest first, each within `max_tokens` with its padding, unless one example alone is longer."""
     loads, shares = [0] * replicas, [list[list[Example]]() for _ in range(replicas)]
-    for example in sorted((e for e in batch if e.advantage), key=lambda e: -len(e.tokens)):
+    for example in sorted(batch, key=lambda example: -len(example.tokens)):
         lightest = loads.index(min(loads))
         loads[lightest] += len(example.tokens)
         share = shares[lightest]

@@ -34,7 +34,8 @@ _HEADROOM = 2**29
 
 def slots_that_fit(context: Context, config: TrainerConfig, available: int, neighbours: int) -> int:
     """With two, the last step's state survives a death during the next. With one, such a death costs a replay."""
-    working = (3 if context.device == "cpu" else 0) * context.facts.weight_bytes
+    copies = (3 if context.device == "cpu" else 0) + (config.kl_loss_coef > 0) / config.shards
+    working = copies * context.facts.weight_bytes
     outbox = context.facts.weight_bytes * config.sharded / neighbours
     snapshots = 2 * context.facts.snapshot_bytes / config.shards
     return 2 if available / neighbours > snapshots + working + outbox + _HEADROOM else 1

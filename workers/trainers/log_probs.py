@@ -1,4 +1,4 @@
-"""The log-probabilities of the responses' tokens, without ever holding all of their logits."""
+"""The log-probabilities of the responses' tokens and their entropies, without ever holding all of their logits."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,9 +28,8 @@ def pad(batch: list[Example], device: str, multiple: int = 1) -> Padded:
     inputs = [example.tokens[:-1] + [0] * (width + 1 - len(example.tokens)) for example in batch]
     places, targets = list[int](), list[int]()
     for row, example in enumerate(batch):
-        end, length = row * width + len(example.tokens) - 1, len(example.log_probs)
-        places += range(end - length, end)
-        targets += example.tokens[-length:]
+        places += (row * width + place - 1 for place in example.places)
+        targets += (example.tokens[place] for place in example.places)
     return Padded(*(torch.tensor(values, device=device) for values in (inputs, places, targets)))
 
 
@@ -38,8 +37,12 @@ def cooled(logits: torch.Tensor, temperature: float) -> torch.Tensor:
     return logits.float() if temperature == 1 else logits.float() / temperature
 
 
-def chosen(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return logits.log_softmax(dim=1).gather(1, targets.unsqueeze(1)).squeeze(1)
+def scores_of(logits: torch.Tensor, targets: torch.Tensor, *, entropy_grad: bool) -> torch.Tensor:
+    """For each row: its target's log-probability, and its entropy."""
+    log_probs = logits.log_softmax(dim=1)
+    every = log_probs if entropy_grad else log_probs.detach()
+    entropy = -torch.linalg.vecdot(every.exp(), every.clamp(min=-1e4))  # A model may rule tokens out.
+    return torch.stack([log_probs.gather(1, targets.unsqueeze(1)).squeeze(1), entropy], dim=1)
 
 
 def in_chunks(

@@ -10,12 +10,17 @@ from workers.samples import Shard, WeightVersion
 
 
 class Lesson(Struct, frozen=True):
-    """All that decides one step, given the state before it. It is journalled, so a replay does the same."""
+    """All that decides one rollout's training, given the state before it. It is journalled for a replay."""
 
     shards: tuple[Shard, ...]
-    lr: float
+    lr: float | tuple[float, ...]
+    """Of each optimizer step."""
     max_tokens: int
     skip: bool
+
+    @property
+    def rates(self) -> tuple[float, ...]:
+        return self.lr if isinstance(self.lr, tuple) else (self.lr,)
 
 
 class Outcome(Struct, frozen=True):

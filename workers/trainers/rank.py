@@ -3,8 +3,9 @@
 import abc
 import gc
 import math
+import statistics
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from workers.models import pieces, weights
 from workers.models.memory import Loan
 from workers.models.weights import Tensors
 from workers.store import read_groups
-from workers.trainers.batching import FILLER, Example, examples, micro_batches
+from workers.trainers import batching, loss
+from workers.trainers.batching import FILLER, Example
 from workers.trainers.config import TrainerConfig
 from workers.trainers.group import ProcessGroup
-from workers.trainers.loss import SUMS
+from workers.trainers.loss import SUMS, Part
 from workers.trainers.messages import Form, Lesson
 from workers.trainers.packing import write_whole_model
 
@@ -47,14 +49,19 @@ class Rank(abc.ABC):
         self._slots: list[tuple[Tensors, Tensors]] = []
         self._stamp: int | None = None
         self._loan = Loan()
+        self._reference: Tensors = {}
 
     @abc.abstractmethod
     def _build(self) -> None:
         """Makes the model and the optimizer's state, with whatever the memory holds."""
 
     @abc.abstractmethod
-    def _accumulate(self, parts: list[list[Example]], total: int) -> torch.Tensor:
-        """Computes the gradient of the loss over `total` examples. Returns what this rank adds to `SUMS`."""
+    def _accumulate(self, parts: list[Part], divisor: int) -> torch.Tensor:
+        """Computes the gradient of the loss. Returns what this rank adds to `SUMS`."""
+
+    @abc.abstractmethod
+    def _evaluate(self, parts: list[Part]) -> list[torch.Tensor]:
+        """Each one's log-probabilities, or none on a rank that computes no loss."""
 
     @abc.abstractmethod
     def _reduce(self) -> float:
@@ -97,9 +104,8 @@ class Rank(abc.ABC):
             self._loan.give([*self._weights.values(), *self._moments.values(), *self._working_copies()])
 
     def load_pretrained(self, slot: int) -> None:
-        folder, (model, moments) = self._context.model.folder(), self._slot(slot)
-        pretrained = weights.tensors_of(weights.pretrained_model(folder, weights.stored_dtype(folder)))
-        pieces.fill(model, owner.counting(pretrained.items()))
+        model, moments = self._slot(slot)
+        _fill_from(model, self._context.model.folder())
         for moment in owner.counting(moments.values()):
             moment.zero_()
 
@@ -116,29 +122,26 @@ class Rank(abc.ABC):
         return self._group.everyones(digest)
 
     def backward(self, lesson: Lesson, slot: int, stamp: int) -> tuple[dict[str, float], int, float]:
-        """Leaves the whole batch's clipped gradient with the ranks. Returns metrics, and its own tokens and seconds."""
-        began = time.perf_counter()
+        """Takes all of a rollout's steps but the last, whose gradient it leaves with the ranks. No slot changes.
+
+        Returns metrics, and its own tokens and seconds.
+        """
+        began, config, results = time.perf_counter(), self._config, []
         with self._group.or_leave():
             self._hold(slot, stamp)
             if lesson.skip:
-                return dict.fromkeys((*SUMS, "train/grad_norm"), 0.0), 0, 0.0
-            batch = examples(read_groups(self._context.layout, lesson.shards))
-            shares = micro_batches(batch, self._replica[1], lesson.max_tokens)
-            parts = shares[self._replica[0]]
-            if self._config.sharded:
-                parts += [[FILLER]] * (max(1, *map(len, shares)) - len(parts))
-            sums, seconds = self._accumulate(parts, max(1, len(batch))).cpu(), time.perf_counter() - began
-            norm = self._reduce()
-            self._group.add_up(sums)
-        if not math.isfinite(norm + sums[0].item()):
+                return loss.metrics([0.0] * len(SUMS), 1, 1, config) | {"train/grad_norm": 0.0}, 0, 0.0
+            batches = batching.steps(read_groups(self._context.layout, lesson.shards), config)
+            steps = [self._share_of(batch, lesson.max_tokens) for batch in batches]
             self._stamp = None
-            raise FaultError(Fault("numerical", "the loss or the gradient is not finite", advice=_NUMERICAL_ADVICE))
-        if 0 < self._config.clip_grad < norm:
-            for gradient in self._gradients():
-                gradient.mul_(self._config.clip_grad / (norm + 1e-6))
-        counts = [len(batch), len(batch), sum(example.advantage != 0 for example in batch)]
-        metrics = {name: total / max(1, n) for name, total, n in zip(SUMS, sums.tolist(), counts, strict=True)}
-        return metrics | {"train/grad_norm": norm}, sum(len(part) * len(part[0].tokens) for part in parts), seconds
+            self._compare(steps, slot)
+            for number, (batch, parts) in enumerate(zip(batches, steps, strict=True)):
+                if number:
+                    self._apply(lesson.rates[number - 1])
+                results.append(self._gradient_of(batch, parts))
+        metrics = {name: statistics.fmean(each[name] for each, _ in results) for name in results[0][0]}
+        tokens = sum(len(part.examples) * len(part.examples[0].tokens) for parts in steps for part in parts)
+        return metrics, tokens, time.perf_counter() - began - sum(waited for _, waited in results)
 
     @torch.no_grad()
     def step(self, lesson: Lesson, slot: int, stamp: int) -> None:
@@ -147,9 +150,7 @@ class Rank(abc.ABC):
         self._require_model()
         with self._group.or_leave():
             if not lesson.skip:
-                self._update(lesson.lr)
-                self._count += 1
-                self._check_finite()
+                self._apply(lesson.rates[-1])
             self._store(slot)
         self._stamp = stamp
 
@@ -160,7 +161,59 @@ class Rank(abc.ABC):
             self._hold(slot, stamp)
             write_whole_model(owner.descriptors[0], self._weights, self._architecture, form, self._group, self._device)
             probe = list(self._context.facts.probe)
-            return self._score(Example(probe, [0.0] * (len(probe) - 1), 0.0)).tolist() if form.foreign else []
+            return self._score(batching.probe_example(probe)).tolist() if form.foreign else []
+
+    def _share_of(self, batch: list[Example], max_tokens: int) -> list[Part]:
+        shares = batching.micro_batches(batching.with_a_gradient(batch, self._config), self._replica[1], max_tokens)
+        own = shares[self._replica[0]]
+        if self._config.sharded:
+            own += [[FILLER]] * (max(1, *map(len, shares)) - len(own))
+        return list(map(Part, own))
+
+    @torch.no_grad()
+    def _compare(self, steps: list[list[Part]], slot: int) -> None:
+        """Finds the log-probabilities that the loss needs beside the current ones."""
+        later, every = [part for parts in steps[1:] for part in parts], [part for parts in steps for part in parts]
+        if later and not self._config.use_rollout_logprobs:
+            for part, log_probs in zip(later, self._evaluate(later), strict=False):
+                part.old = log_probs
+        if every and self._config.kl_loss_coef:
+            self._wear(self._reference or self._load_reference())
+            for part, log_probs in zip(every, self._evaluate(every), strict=False):
+                part.reference = log_probs
+            self._wear(self._slot(slot)[0])
+
+    def _load_reference(self) -> Tensors:
+        """It stays in host memory, and takes the weights' place for its pass."""
+        folder = (self._context.reference or self._context.model).folder()
+        dtype = torch.float32 if self._device == "cpu" else weights.stored_dtype(folder)
+        held = {
+            key: torch.empty(tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype)
+            for key, tensor in self._weights.items()
+        }
+        _fill_from(held, folder)
+        self._reference = held
+        return held
+
+    def _gradient_of(self, batch: list[Example], parts: list[Part]) -> tuple[dict[str, float], float]:
+        """Leaves one step's clipped gradient with the ranks. Returns metrics, and the seconds that it waited."""
+        config = self._config
+        sums, began = self._accumulate(parts, whole := batching.divisor(batch, config)).cpu(), time.perf_counter()
+        norm = self._reduce()
+        self._group.add_up(sums)
+        if not math.isfinite(norm + sums[0].item()):
+            raise FaultError(Fault("numerical", "the loss or the gradient is not finite", advice=_NUMERICAL_ADVICE))
+        if 0 < config.clip_grad < norm:
+            for gradient in self._gradients():
+                gradient.mul_(config.clip_grad / (norm + 1e-6))
+        run = batching.divisor(batching.with_a_gradient(batch, config), config)
+        return loss.metrics(sums.tolist(), whole, run, config) | {"train/grad_norm": norm}, time.perf_counter() - began
+
+    @torch.no_grad()
+    def _apply(self, lr: float) -> None:
+        self._update(lr)
+        self._count += 1
+        self._check_finite()
 
     def _require_model(self) -> None:
         if not self._slots:  # It was told to leave between two calls.
@@ -190,18 +243,23 @@ class Rank(abc.ABC):
             self._stamp = stamp
 
     def _attach(self, slot: int) -> None:
-        for live, held in self._pairs(slot):
-            live.copy_(held)
+        model, moments = self._slot(slot)
+        self._wear(model)
+        self._take_values(self._moments, moments)
+
+    def _wear(self, model: Tensors) -> None:
+        """From now on, it computes with these weights."""
+        self._take_values(self._weights, model)
+
+    def _take_values(self, live: Tensors, held: Tensors) -> None:
+        for key, tensor in owner.counting(live.items()):
+            tensor.copy_(held[key])
 
     def _store(self, slot: int) -> None:
-        for live, held in self._pairs(slot):
-            if live.data_ptr() != held.data_ptr():
-                held.copy_(live)
-
-    def _pairs(self, slot: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each tensor of the state, with its place in the slot."""
         for live, held in zip((self._weights, self._moments), self._slot(slot), strict=True):
-            yield from owner.counting((tensor, held[key]) for key, tensor in live.items())
+            for key, tensor in owner.counting(live.items()):
+                if tensor.data_ptr() != held[key].data_ptr():
+                    held[key].copy_(tensor)
 
     def _check_finite(self) -> None:
         keys = [key for key in self._weights if f"exp_avg_sq.{key}" in self._moments]
@@ -215,3 +273,8 @@ class Rank(abc.ABC):
         owner.advance()
         if owner.has_called():
             raise FaultError(_CALLED_OFF)
+
+
+def _fill_from(tensors: Tensors, folder: str) -> None:
+    pretrained = weights.tensors_of(weights.pretrained_model(folder, weights.stored_dtype(folder)))
+    pieces.fill(tensors, owner.counting(pretrained.items()))

@@ -12,10 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from workers.context import Context
 from workers.forking.inside import owner
 from workers.models import weights
+from workers.trainers import loss
 from workers.trainers.batching import Example
 from workers.trainers.config import TrainerConfig
-from workers.trainers.log_probs import chosen, cooled, in_chunks, pad
-from workers.trainers.loss import SUMS, grpo_sums
+from workers.trainers.log_probs import cooled, in_chunks, pad, scores_of
+from workers.trainers.loss import SUMS, Part
 from workers.trainers.messages import Lesson
 from workers.trainers.rank import MOMENTS, Rank
 
@@ -24,7 +25,7 @@ class TorchRank(Rank):
     def __init__(self, context: Context, config: TrainerConfig, temperature: float, rank: int) -> None:
         super().__init__(context, config, temperature, rank)
         self._replica = rank, config.world_size
-        self._in_slots = self._device == "cpu" and not config.sharded
+        self._in_slots = self._device == "cpu" and config.steps_in_place
         self._head_is_last: bool | None = None
 
     @torch.no_grad()
@@ -62,31 +63,38 @@ class TorchRank(Rank):
             for key, parameter in self._parameters.items()
         }
 
-    def _accumulate(self, parts: list[list[Example]], total: int) -> torch.Tensor:
+    def _accumulate(self, parts: list[Part], divisor: int) -> torch.Tensor:
         sums = torch.zeros(len(SUMS), device=self._device)
         self._clear_gradient()
         for part in parts:
-            terms = grpo_sums(self._log_probs(part, self._temperature), part, self._config)
-            (terms[0] / total).backward()
+            terms = loss.sums(self._scores(part.examples, self._temperature), part, self._config)
+            (terms[0] / divisor).backward()
             sums += terms.detach()
         return sums
+
+    def _evaluate(self, parts: list[Part]) -> list[torch.Tensor]:
+        return [self._scores(part.examples, self._temperature)[:, 0] for part in parts]
 
     def _clear_gradient(self) -> None:
         self._gradient.zero_()
 
-    def _log_probs(self, batch: list[Example], temperature: float) -> torch.Tensor:
+    def _scores(self, batch: list[Example], temperature: float) -> torch.Tensor:
         """The output layer is made to score the responses alone, inside the model's own forward pass."""
         padded, head, fused = pad(batch, self._device), self._model.get_output_embeddings(), self._ends_with_its_head()
 
+        def of_logits(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+            with torch.autocast(self._device, enabled=False):
+                return scores_of(cooled(logits, temperature), targets, entropy_grad=self._config.entropy_coef != 0)
+
         def score(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-            return chosen(cooled(type(head).forward(head, hidden), temperature), targets)
+            return of_logits(type(head).forward(head, hidden), targets)
 
         def forward(hidden: torch.Tensor) -> torch.Tensor:
             rows = padded.predicting(hidden)
             return in_chunks(score, rows, padded.targets, len(head.weight)) if fused else type(head).forward(head, rows)
 
         output = self._forward(padded.inputs, forward)
-        return output if fused else chosen(cooled(output, temperature), padded.targets)
+        return output if fused else of_logits(output, padded.targets)
 
     def _ends_with_its_head(self) -> bool:
         """Some models cap or scale what their output layer gives. For those, a micro-batch's logits are held whole."""
@@ -102,7 +110,7 @@ class TorchRank(Rank):
             return self._model(input_ids=inputs, use_cache=False).logits
 
     def _score(self, example: Example) -> torch.Tensor:
-        return self._log_probs([example], 1.0)
+        return self._scores([example], 1.0)[:, 0]
 
     def _reduce(self) -> float:
         self._group.add_up(self._gradient)
@@ -132,13 +140,13 @@ class TorchRank(Rank):
                 beta1=config.adam_beta1,
                 beta2=config.adam_beta2,
                 lr=lr,
-                weight_decay=config.weight_decay,
+                weight_decay=config.weight_decay if parameter.ndim > 1 or config.weight_decay_vectors else 0.0,
                 eps=config.adam_eps,
                 maximize=False,
             )
 
-    def _attach(self, slot: int) -> None:
+    def _take_values(self, live: weights.Tensors, held: weights.Tensors) -> None:
         if not self._in_slots:
-            return super()._attach(slot)
-        for live, held in self._pairs(slot):
-            live.data = held
+            return super()._take_values(live, held)
+        for key, tensor in live.items():
+            tensor.data = held[key]

@@ -114,7 +114,7 @@ class Scheduler:
 
     def _extend(self, sequence: Sequence, logits: torch.Tensor) -> None:
         request = sequence.request
-        token, log_prob = sample(logits, request.temperature, request.seed, len(sequence.tokens))
+        token, log_prob = sample(logits, request, len(sequence.tokens))
         sequence.tokens.append(token)
         full = len(sequence.tokens) - len(request.input_ids) >= request.max_new_tokens
         self._emit(

@@ -41,6 +41,7 @@ class Policy(GPTModel):  # type: ignore[misc]
             parameter.detach().zero_()
         self.rotary_pos_emb.inv_freq = _frequencies(source).to(device)
         self._real_vocabulary = source.vocab_size
+        self._entropy_grad = trainer.entropy_coef != 0
         self._pad_token = source.pad_token_id
         if self.pre_process and self._pad_token is not None:
             self.embedding.register_forward_hook(self._spare_the_pad_token, with_kwargs=True)
@@ -64,9 +65,13 @@ class Policy(GPTModel):  # type: ignore[misc]
             logits[:, max(0, real) :] = -torch.inf
         return logits
 
-    def log_probs(self, hidden: torch.Tensor, padded: Padded, temperature: float) -> torch.Tensor:
+    def scores(self, hidden: torch.Tensor, padded: Padded, temperature: float) -> torch.Tensor:
+        """For each target: its log-probability, and the entropy at its place."""
+
         def score(rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-            return -tensor_parallel.vocab_parallel_cross_entropy(cooled(self.logits(rows), temperature), targets)
+            logits = cooled(self.logits(rows), temperature)
+            entropy = _entropy(logits if self._entropy_grad else logits.detach())  # First: they are overwritten next.
+            return torch.stack([-tensor_parallel.vocab_parallel_cross_entropy(logits, targets), entropy], dim=1)
 
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
@@ -77,6 +82,17 @@ class Policy(GPTModel):  # type: ignore[misc]
         width, samples, _ = hidden.shape
         by_position = padded._replace(places=padded.places % width * samples + padded.places // width)
         return in_chunks(score, by_position.predicting(hidden), padded.targets, self.vocab_size)
+
+
+def _entropy(logits: torch.Tensor) -> torch.Tensor:
+    """Over the whole vocabulary, of which each tensor-parallel rank has a part."""
+    top = logits.detach().amax(dim=1, keepdim=True)
+    torch.distributed.all_reduce(top, torch.distributed.ReduceOp.MAX, parallel_state.get_tensor_model_parallel_group())
+    shifted = (logits - top).clamp(min=-1e4)  # The padding's are infinite.
+    masses = shifted.exp()
+    sums = torch.stack([masses.sum(dim=1), torch.linalg.vecdot(masses, shifted)])
+    total, weighted = tensor_parallel.reduce_from_tensor_model_parallel_region(sums)
+    return total.log() - weighted / total
 
 
 class _Attention(torch.nn.Module):

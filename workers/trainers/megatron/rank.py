@@ -14,15 +14,16 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from health.network import NEVER
 from workers.context import Context
 from workers.models import weights
+from workers.trainers import loss
 from workers.trainers.batching import Example
 from workers.trainers.config import TrainerConfig
 from workers.trainers.log_probs import Padded, pad
-from workers.trainers.loss import SUMS, grpo_sums
+from workers.trainers.loss import SUMS, Part
 from workers.trainers.megatron import mapping, on_cpu
 from workers.trainers.megatron.model import Policy
 from workers.trainers.rank import MOMENTS, Rank
 
-Ending = Callable[[list[Example], Padded, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+Ending = Callable[[Part, Padded, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 """From a micro-batch's last hidden states to its loss, and to what is to be kept of it."""
 
 
@@ -91,17 +92,17 @@ class MegatronRank(Rank):
         """One distributed optimizer for the dense parameters, and one for the experts'."""
         return [part for part in self._optimizer.chained_optimizers if not part.is_stub_optimizer]
 
-    def _attach(self, slot: int) -> None:
-        super()._attach(slot)
+    def _wear(self, model: weights.Tensors) -> None:
+        super()._wear(model)
         for part in self._parts():
             part._copy_main_params_to_model_params()
         self._wrapped.start_param_sync(force_sync=True)
 
-    def _accumulate(self, parts: list[list[Example]], total: int) -> torch.Tensor:
-        scale = len(parts) * self._replica[1] / total  # Megatron averages over micro-batches and over replicas.
+    def _accumulate(self, parts: list[Part], divisor: int) -> torch.Tensor:
+        scale = len(parts) * self._replica[1] / divisor  # Megatron averages over micro-batches and over replicas.
 
-        def ending(part: list[Example], padded: Padded, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            terms = grpo_sums(self._model.log_probs(hidden, padded, self._temperature), part, self._config)
+        def ending(part: Part, padded: Padded, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            terms = loss.sums(self._model.scores(hidden, padded, self._temperature), part, self._config)
             return terms[0] * scale, terms.detach()
 
         self._wrapped.zero_grad_buffer()
@@ -110,22 +111,25 @@ class MegatronRank(Rank):
         counts = kept and parallel_state.get_tensor_model_parallel_rank() == 0
         return torch.stack(kept).sum(dim=0) if counts else torch.zeros(len(SUMS))
 
-    def _score(self, example: Example) -> torch.Tensor:
-        def ending(_: list[Example], padded: Padded, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            return hidden.new_zeros(()), self._model.log_probs(hidden, padded, 1.0)
+    def _evaluate(self, parts: list[Part], temperature: float | None = None) -> list[torch.Tensor]:
+        def ending(_: Part, padded: Padded, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            return hidden.new_zeros(()), self._model.scores(hidden, padded, temperature or self._temperature)[:, 0]
 
-        kept = self._run([[example]], ending)
+        return self._run(parts, ending)
+
+    def _score(self, example: Example) -> torch.Tensor:
+        kept = self._evaluate([Part([example])], 1.0)
         last = self._group.rank == self._group.size - 1
-        self._group.add_up(scores := kept[0].cpu() if last else torch.zeros(len(example.log_probs)))
+        self._group.add_up(scores := kept[0].cpu().contiguous() if last else torch.zeros(len(example.log_probs)))
         return scores
 
-    def _run(self, parts: list[list[Example]], ending: Ending) -> list[torch.Tensor]:
+    def _run(self, parts: list[Part], ending: Ending) -> list[torch.Tensor]:
         """Through the pipeline. Only its last stage has anything to return."""
         config = self._model.config
 
-        def forward(remaining: Iterator[list[Example]], model: Any) -> tuple[torch.Tensor, Any]:
+        def forward(remaining: Iterator[Part], model: Any) -> tuple[torch.Tensor, Any]:
             multiple = config.tensor_model_parallel_size if config.sequence_parallel else 1
-            padded = pad(part := next(remaining), self._device, multiple)
+            padded = pad((part := next(remaining)).examples, self._device, multiple)
             return model(padded.inputs, None, None), functools.partial(ending, part, padded)
 
         return get_forward_backward_func()(
@@ -150,8 +154,8 @@ class MegatronRank(Rank):
         count = int(self._count.item())
         for part in self._parts():
             for group in part.optimizer.param_groups:
-                # Transformer Engine's Adam counts in the group. The decay is the torch trainer's: on every parameter.
-                group.update(lr=lr, weight_decay=self._config.weight_decay, step=count)
+                decay = self._config.weight_decay * (1 if self._config.weight_decay_vectors else group["wd_mult"])
+                group.update(lr=lr, weight_decay=decay, step=count)  # Transformer Engine's Adam counts in the group.
                 for master in group["params"]:
                     part.optimizer.state[master]["step"] = torch.tensor(float(count))
         self._optimizer.step_with_ready_grads()

@@ -1,0 +1,1 @@
+"""`import-args`: slime's flags as a config."""
