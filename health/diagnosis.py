@@ -6,6 +6,8 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import structs
+
 from health.faults import Fault, FaultError, Kind
 from health.text import redact
 
@@ -15,7 +17,7 @@ _CAUSE_LENGTH = 400
 TAIL_BYTES = 4 * _EVIDENCE_BYTES
 
 
-class _Rule(NamedTuple):
+class Rule(NamedTuple):
     kind: Kind
     pattern: str
     advice: str
@@ -23,47 +25,47 @@ class _Rule(NamedTuple):
 
 
 # In order of rank: a cause comes before the errors that it brings about elsewhere.
-_RULES = (
-    _Rule(
+RULES = (
+    Rule(
         "hardware",
         r"uncorrectable (ECC|NVLink) error|\bXid\b.{0,40}\d|GPU has fallen off the bus|cudaErrorECCUncorrectable",
         "Take the node out of service, and look at `nvidia-smi -q` and `dmesg` there.",
     ),
-    _Rule(
+    Rule(
         "disk",
         r"No space left on device|Disk quota exceeded|\[Errno 27\] File too large",
         "Free some room on the disk that holds the run folder, or lower checkpoint.keep.",
     ),
-    _Rule(
+    Rule(
         "disk",
         r"Read-only file system",
         "Make the run folder writable on every node.",
         retryable=False,
     ),
-    _Rule(
+    Rule(
         "memory",
         r"out of memory|OutOfMemoryError|\bMemoryError\b|(can't|Cannot) allocate memory|std::bad_alloc"
         r"|running low on memory|CUBLAS_STATUS_ALLOC_FAILED|could not create a primitive$"
         r"|Free memory on device .* is less than desired",
         "Lower trainer.max_tokens_per_gpu or engine.max_running_requests, or give the job more memory.",
     ),
-    _Rule(
+    Rule(
         "descriptors",
         r"Too many open files",
         "Raise the hard limit on open files (`ulimit -Hn`), or lower rollout.max_concurrency.",
     ),
-    _Rule(
+    Rule(
         "startup",
         r"^\s*(ModuleNotFoundError|ImportError): ",
         "Install the module for the Python interpreter that this node runs.",
         retryable=False,
     ),
-    _Rule(
+    Rule(
         "connection",
         r"[Aa]ddress already in use|EADDRINUSE",
         "Another program took the port. If this repeats, check the node's range of local ports.",
     ),
-    _Rule(
+    Rule(
         "connection",
         r"Connection (closed by peer|reset|refused)|ConnectError|ConnectTimeout|ConnectionError|ActorUnavailableError"
         r"|Cannot connect to host|(Server|Remote)Disconnected|ReadTimeout"
@@ -97,28 +99,28 @@ def of_exception(error: BaseException, *, starting: bool = False) -> Fault:
     if known := _match("\n".join(messages), evidence):
         return known
     if starting:
-        return _fault("startup", messages[0], evidence, _START_ADVICE, retryable=False)
-    return _fault("unknown", messages[0], evidence, _CRASH_ADVICE)
+        return make_fault("startup", messages[0], evidence, _START_ADVICE, retryable=False)
+    return make_fault("unknown", messages[0], evidence, _CRASH_ADVICE)
 
 
 def of_exit(status: int | None, stderr: str, *, oom_killed: bool = False, starting: bool = False) -> Fault:
     """Diagnoses a process's end. `status` is its exit code, minus its signal, or None if nobody could read it."""
     if oom_killed:
-        advice = next(rule.advice for rule in _RULES if rule.kind == "memory")
-        return _fault("memory", "killed by the kernel's OOM killer (SIGKILL)", stderr, advice)
+        advice = next(rule.advice for rule in RULES if rule.kind == "memory")
+        return make_fault("memory", "killed by the kernel's OOM killer (SIGKILL)", stderr, advice)
     if status is None:
         status = _signal_in(stderr)
     # What a process printed before an outside signal ended it says nothing about why.
     if status not in (-signal.SIGKILL, -signal.SIGTERM) and (known := _match(_last(stderr), stderr)):
         return known
     if status is None:
-        return _fault("crash", "died without a word, as a process does on SIGKILL", stderr, _CRASH_ADVICE)
+        return make_fault("crash", "died without a word, as a process does on SIGKILL", stderr, _CRASH_ADVICE)
     if status < 0:
-        return _fault("crash", f"killed by {_signal_name(-status)}", stderr, _CRASH_ADVICE)
+        return make_fault("crash", f"killed by {_signal_name(-status)}", stderr, _CRASH_ADVICE)
     cause = ": ".join([f"exited with code {status}", *stderr.strip().splitlines()[-1:]])
     if starting:
-        return _fault("startup", cause, stderr, _START_ADVICE, retryable=False)
-    return _fault("crash", cause, stderr, _CRASH_ADVICE)
+        return make_fault("startup", cause, stderr, _START_ADVICE, retryable=False)
+    return make_fault("crash", cause, stderr, _CRASH_ADVICE)
 
 
 def of_server_exit(status: int | None, stderr: str, *, oom_killed: bool = False, starting: bool = False) -> Fault:
@@ -133,10 +135,23 @@ def of_server_exit(status: int | None, stderr: str, *, oom_killed: bool = False,
         if root.kind in ("hardware", "memory") or not _PART_KILLED.search(text):
             return root
     if part := _PART_KILLED.search(text):
-        return _fault("crash", f"one of its processes was killed by {_signal_name(int(part[1]))}", text, _CRASH_ADVICE)
+        return make_fault(
+            "crash", f"one of its processes was killed by {_signal_name(int(part[1]))}", text, _CRASH_ADVICE
+        )
     if errors:
-        return _fault("crash", "one of its processes died without a word, as on SIGKILL", text, _CRASH_ADVICE)
+        return make_fault("crash", "one of its processes died without a word, as on SIGKILL", text, _CRASH_ADVICE)
     return of_exit(status, text, starting=starting)
+
+
+def of_actor_death(said: str, stderr: str, *, born: bool = True) -> Fault:
+    """Ray keeps an actor's exit status to itself, so its stderr and Ray's own words have to do."""
+    if "OutOfMemoryError" in said or "low on memory" in said:
+        return structs.replace(of_exception(MemoryError(said)), cause="killed by Ray's memory monitor")
+    if not born and ("creation task" in said or "Traceback" in said):
+        return of_exit(1, said, starting=True)
+    fault = of_exit(-15 if "SIGTERM" in said + stderr[-300:] else None, stderr)
+    cause = "its node was lost" if "node has died" in said or "node was terminated" in said else fault.cause
+    return structs.replace(fault, cause=cause, evidence=f"{fault.evidence}\n{of_exit(0, said).evidence}".strip())
 
 
 def of_hang(cause: str) -> Fault:
@@ -161,10 +176,10 @@ def _chain(error: BaseException) -> list[BaseException]:
 
 
 def _match(text: str, evidence: str) -> Fault | None:
-    for rule in _RULES:
+    for rule in RULES:
         for line in text.splitlines():
             if re.search(rule.pattern, line):
-                return _fault(rule.kind, line, evidence, rule.advice, retryable=rule.retryable)
+                return make_fault(rule.kind, line, evidence, rule.advice, retryable=rule.retryable)
     return None
 
 
@@ -183,5 +198,5 @@ def _last(text: str) -> str:
     return "\n".join(text.strip().splitlines()[-_EVIDENCE_LINES:])[-_EVIDENCE_BYTES:]
 
 
-def _fault(kind: Kind, cause: str, evidence: str, advice: str, *, retryable: bool = True) -> Fault:
+def make_fault(kind: Kind, cause: str, evidence: str, advice: str, *, retryable: bool = True) -> Fault:
     return Fault(kind, " ".join(redact(cause).split())[:_CAUSE_LENGTH], _last(redact(evidence)), advice, retryable)

@@ -28,6 +28,7 @@ Action = Literal[
     "retry",
     "restart worker",
     "restart group",
+    "restart job",
     "take out of service",
     "shrink memory",
     "avoid node",
@@ -82,6 +83,8 @@ class Incident(Struct, frozen=True):
     """Why the policy chose it."""
     stacks: str | None = None
     """The file that holds every process's Python stacks, relative to the run folder."""
+    lost: str = ""
+    """Under `wrap`: what the resume that followed could not bring back."""
 
 
 class FaultError(Exception):

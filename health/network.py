@@ -1,5 +1,6 @@
 """Keeping collectives on the one address that a node was given."""
 
+import asyncio
 import datetime
 import ipaddress
 import os
@@ -14,6 +15,19 @@ NEVER = datetime.timedelta(days=365)
 def listen_on(address: str) -> socket.socket:
     """On a free port."""
     return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+
+
+async def answers(address: str) -> bool:
+    """Whether anything listens at HOST:PORT. What is no such address is taken to."""
+    host, _, port = address.rpartition(":")
+    if not port.isdecimal():
+        return True
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host.strip("[]"), int(port)), 3)
+    except (OSError, OverflowError):
+        return False
+    writer.close()
+    return True
 
 
 def url_of(address: str, port: int) -> str:

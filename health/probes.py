@@ -6,7 +6,8 @@ starved has seen nothing, and must not blame anyone for it.
 
 import asyncio
 import math
-from collections.abc import Iterable
+import time
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -27,6 +28,15 @@ async def expires(future: asyncio.Future[Any], seconds: float) -> bool:
         await asyncio.wait([future], timeout=min(TICK, seconds))
         if future.done():
             return False
+    return True
+
+
+async def within(seconds: float, condition: Callable[[], Awaitable[bool]]) -> bool:
+    deadline = time.monotonic() + seconds
+    while not await condition():
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(TICK)
     return True
 
 
@@ -64,11 +74,11 @@ class FreezeWatch:
 class StallWatch:
     """Notices a counter that has stopped while there is work to do.
 
-    The deadline is `floor` seconds, or ten times the longest pause after which the counter did move, if that is more.
+    The deadline is `floor` seconds, or `margin` times the longest pause that it has lived through, if that is more.
     """
 
-    def __init__(self, floor: float) -> None:
-        self._floor = ticks(floor)
+    def __init__(self, floor: float, margin: int = _STALL_MARGIN) -> None:
+        self._floor, self._margin = ticks(floor), margin
         self._longest = 0
         self._waited = 0
         self._counter: object = None
@@ -88,4 +98,4 @@ class StallWatch:
             if loose is None:
                 self._longest = max(self._longest, self._waited)
             self._counter, self._waited = counter, 0
-        return self._waited >= max(self._floor, _STALL_MARGIN * self._longest, ticks(loose or 0))
+        return self._waited >= max(self._floor, self._margin * self._longest, ticks(loose or 0))

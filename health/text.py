@@ -6,6 +6,7 @@ import re
 _SECRET_NAME = re.compile(r"TOKEN(?!IZER|S)|SECRET|PASSWORD|PASSWD|CREDENTIAL|API_?KEY|ACCESS_KEY|_KEY$", re.IGNORECASE)
 _SECRET_VALUE = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)|(?<=Bearer )[\w.~+/=-]{8,}")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_ALSO_HIDDEN: dict[str, str] = {}
 
 
 def is_secret_name(name: str) -> bool:
@@ -18,12 +19,24 @@ def is_secret(name: str, value: object) -> bool:
     return is_secret_name(name) and isinstance(value, str) and len(value) >= (16 if doubtful else 1)
 
 
-def redact(text: str) -> str:
-    """Hides the environment's secrets, passwords in URLs and bearer tokens. The result can be encoded as UTF-8."""
-    for name, value in os.environ.items():
-        if len(value) >= 8 and is_secret_name(name):
-            text = text.replace(value, f"<{name}>")
-    return _SECRET_VALUE.sub("<hidden>", text).encode(errors="backslashreplace").decode()
+def hide(more: dict[str, str]) -> None:
+    """From now on, `redact` hides these too. They are by value, with their names."""
+    _ALSO_HIDDEN.update(more)
+
+
+def secrets() -> dict[str, str]:
+    """Their names, by value. The longest come first, as one may hold another."""
+    found = {value: name for name, value in os.environ.items() if len(value) >= 8 and is_secret_name(name)}
+    return dict(sorted((found | _ALSO_HIDDEN).items(), key=lambda item: -len(item[0])))
+
+
+def redact(text: str, known: dict[str, str] | None = None) -> str:
+    """Hides `secrets`, passwords in URLs and bearer tokens. The result can be encoded as UTF-8."""
+    for value, name in (secrets() if known is None else known).items():
+        text = text.replace(value, f"<{name}>")
+    if "://" in text or "Bearer " in text:
+        text = _SECRET_VALUE.sub("<hidden>", text)
+    return text.encode(errors="backslashreplace").decode()
 
 
 def printable(text: str) -> str:

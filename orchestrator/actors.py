@@ -5,12 +5,12 @@ from typing import Any
 
 import ray
 import tenacity
-from msgspec import Struct, structs
+from msgspec import Struct
 from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from health import processes
-from health.diagnosis import log_tail, of_exception, of_exit
+from health.diagnosis import log_tail, of_actor_death
 from health.faults import Fault
 from health.processes import Process
 from orchestrator.placement import Node
@@ -86,13 +86,5 @@ def despite_cuts(stop: Any = tenacity.stop_never, **options: Any) -> dict[str, A
 
 
 def of_death(errors: list[RayError], birth: Birth | None) -> Fault:
-    """Why an actor died. Ray keeps the exit status to itself, so the log and Ray's own words have to do."""
     said = "\n".join(f"{type(error).__name__}: {error}" for error in errors)
-    stderr = log_tail(Path(birth.log), birth.log_offset) if birth else ""
-    if "OutOfMemoryError" in said or "low on memory" in said:
-        return structs.replace(of_exception(MemoryError(said)), cause="killed by Ray's memory monitor")
-    if birth is None and ("creation task" in said or "Traceback" in said):
-        return of_exit(1, said, starting=True)
-    fault = of_exit(-15 if "SIGTERM" in said + stderr[-300:] else None, stderr)
-    cause = "its node was lost" if "node has died" in said or "node was terminated" in said else fault.cause
-    return structs.replace(fault, cause=cause, evidence=f"{fault.evidence}\n{of_exit(0, said).evidence}".strip())
+    return of_actor_death(said, log_tail(Path(birth.log), birth.log_offset) if birth else "", born=birth is not None)

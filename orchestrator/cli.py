@@ -59,6 +59,18 @@ def parser() -> argparse.ArgumentParser:
     drill.add_argument("--run-dir", metavar="DIR", type=Path, help="keep both runs here")
     drill.add_argument("--json", action="store_true", help="for programs")
 
+    wrap = command("wrap", "supervise a slime, Trinity-RFT or other job, and restart and resume it")
+    wrap.usage = "slime-run wrap --run-dir DIR [OPTIONS] [KEY=VALUE ...] -- COMMAND ..."
+    wrap.add_argument("--run-dir", metavar="DIR", type=Path, required=True, help="the run folder")
+    wrap.add_argument("--progress", metavar="REGEX", help="matches a line of progress; a group in it is the step")
+    wrap.add_argument("--keep", metavar="N", type=int, help="delete all but slime's newest N whole checkpoints")
+    wrap.add_argument("--kind", choices=["slime", "trinity", "generic"], help="if the command does not show it")
+    wrap.add_argument("overrides", metavar="KEY=VALUE", nargs="*", help="settings of health and metrics")
+
+    diagnose = command("diagnose", "find the first real cause in any job's log")
+    diagnose.add_argument("log", metavar="LOG", nargs="?", default="-", help="a file; otherwise standard input")
+    diagnose.add_argument("--json", action="store_true", help="for programs")
+
     importing = command("import-args", "write slime's flags as a config")
     importing.add_argument("--output", "-o", metavar="FILE", type=Path, help="a new file; otherwise standard output")
     importing.add_argument("flags", metavar="-- FLAGS", nargs=argparse.REMAINDER, help="as given to slime's train.py")
@@ -69,7 +81,11 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str]) -> int:
-    top = parser()
+    top, job = parser(), None
+    if argv[:1] == ["wrap"] and "--" in argv:  # argparse would quote a job's flags, secrets too, in its errors.
+        argv, job = argv[: argv.index("--")], argv[argv.index("--") + 1 :]
+    elif argv[:1] == ["wrap"] and not {"-h", "--help"} & set(argv):
+        top.error("wrap needs -- before the job's command")
     # argparse cannot take positional arguments after options in a subcommand, so overrides there arrive as extras.
     args, extras = top.parse_known_args(argv)
     if extras and (not hasattr(args, "overrides") or any(extra.startswith("-") for extra in extras)):
@@ -82,6 +98,7 @@ def main(argv: list[str]) -> int:
         return REFUSED
     if extras:
         args.overrides += extras
+    args.job = job
 
     from health.faults import Refusal
     from orchestrator import commands

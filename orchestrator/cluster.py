@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import structs
 
-from health import processes
+from health import network, processes
 from health.config import HealthConfig
 from health.diagnosis import log_tail, of_exit
 from health.faults import Fault, Refusal
@@ -80,15 +80,7 @@ class Cluster:
         return None
 
     async def head_answers(self) -> bool:
-        host, _, port = self._address.rpartition(":")
-        if self.is_ours or not port.isdecimal():
-            return True
-        try:
-            _, writer = await asyncio.wait_for(asyncio.open_connection(host.strip("[]"), int(port)), 3)
-        except (OSError, OverflowError):
-            return False
-        writer.close()
-        return True
+        return self.is_ours or await network.answers(self._address)
 
     async def require_head(self) -> None:
         if not await self.head_answers():

@@ -15,7 +15,7 @@ from orchestrator.status import ACTIVE, read_view
 
 
 def launch(args: Namespace) -> int:
-    from orchestrator import doctor, launcher
+    from orchestrator import doctor, training
     from orchestrator.planning import Command
 
     command = Command(args.config, args.overrides, args.address)
@@ -24,15 +24,15 @@ def launch(args: Namespace) -> int:
     if args.run_dir is None:
         raise Refusal("launch needs --run-dir DIR, the folder that will hold the run.")
     _stop_on_signals()
-    return launcher.launch(command, args.run_dir)
+    return training.launch(command, args.run_dir)
 
 
 def resume(args: Namespace) -> int:
-    from orchestrator import launcher
+    from orchestrator import training
     from orchestrator.planning import Command
 
     _stop_on_signals()
-    return launcher.launch(Command(None, args.overrides, args.address, args.rewind_to), args.run_dir)
+    return training.launch(Command(None, args.overrides, args.address, args.rewind_to), args.run_dir)
 
 
 def status(args: Namespace) -> int:
@@ -96,6 +96,19 @@ def drill(args: Namespace) -> int:
     _stop_on_signals()
     command = Command(args.config, args.overrides, args.address)
     return drill(command, args.fault, args.random, args.seed, args.run_dir, as_json=args.json)
+
+
+def wrap(args: Namespace) -> int:
+    from orchestrator.wrapping.wrapper import wrap
+
+    _stop_on_signals()
+    return wrap(args.job, args.run_dir, args.overrides, args.kind, args.progress, args.keep)
+
+
+def diagnose(args: Namespace) -> int:
+    from orchestrator.diagnose import diagnose
+
+    return diagnose(args.log, as_json=args.json)
 
 
 def import_args(args: Namespace) -> int:

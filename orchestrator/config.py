@@ -7,7 +7,7 @@ import difflib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec.structs import FieldInfo
@@ -28,6 +28,7 @@ from workers.rollout.messages import Task
 from workers.trainers.config import TrainerConfig
 
 Settings = dict[str, Any]
+S = TypeVar("S", bound=Section)
 
 MAX_CONFIG_BYTES = 2**20
 _BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
@@ -181,6 +182,11 @@ def build(settings: Settings) -> Config:
     except msgspec.ValidationError as error:
         reason, _, where = str(error).rpartition(" - at `$.")
         raise Refusal(f"In the config, {where.rstrip('`')}: {reason}.") from error
+
+
+def section(kind: type[S], name: str, settings: Settings) -> S:
+    own = {key.removeprefix(f"{name}."): value for key, value in settings.items() if key.startswith(f"{name}.")}
+    return msgspec.convert(own, kind)
 
 
 def checked(tree: dict[str, Any]) -> Settings:

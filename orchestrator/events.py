@@ -42,6 +42,21 @@ class Step(Struct, frozen=True):
     evaluated: bool = False
 
 
+class Job(Struct, frozen=True):
+    """Someone else's program, under `wrap`."""
+
+    kind: Literal["slime", "trinity", "generic"]
+    command: tuple[str, ...]
+    """With its secrets hidden."""
+    tag: str
+    """Marks its processes, over all attempts."""
+    num_rollout: int
+    saves_to: str
+    settings: dict[str, Any]
+    name: str = ""
+    """What the job has named itself, if that is not what it was told."""
+
+
 class _Event(Struct, frozen=True, tag=True, tag_field="event"):
     pass
 
@@ -100,6 +115,33 @@ class Warned(_Event, frozen=True):
     text: str
 
 
+class Wrapped(_Event, frozen=True):
+    job: Job
+
+
+class Attempted(_Event, frozen=True):
+    """The job is started, with so many rollouts behind it. `lost` is what its checkpoint does not hold."""
+
+    steps: int
+    lost: str
+    metrics_end: int
+    kept_seconds: float
+
+
+class Progressed(_Event, frozen=True):
+    """The job has trained on a rollout. Rows from that rollout_id on give way to this one."""
+
+    metrics: dict[str, float]
+    metrics_end: int
+    kept_seconds: float
+
+
+class Checkpointed(_Event, frozen=True):
+    """The job's newest whole checkpoint has so many rollouts behind it."""
+
+    steps: int
+
+
 class Replaying(_Event, frozen=True):
     """The trainers are taking this many committed steps again."""
 
@@ -156,6 +198,10 @@ Event = (
     | Evaluated
     | Exported
     | Warned
+    | Wrapped
+    | Attempted
+    | Progressed
+    | Checkpointed
     | Replaying
     | Replayed
     | Saved

@@ -44,6 +44,8 @@ class LocalRank:
 
 def export(layout: Layout, out: Path) -> int:
     state, out = Follower(layout.journal).state, out.resolve()
+    if state.wrapping:
+        raise Refusal(f"{layout.root} is of a wrapped job, whose weights are in its own checkpoints.")
     if not state.steps:
         raise Refusal(f"{layout.root} has trained on no rollout yet, so there is nothing to export.")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):

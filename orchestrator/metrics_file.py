@@ -35,13 +35,25 @@ def write_last(layout: Layout, state: State) -> None:
 
 
 def rebuild(layout: Layout) -> None:
+    write_whole(layout.metrics, [b"".join(map(row, rows_of(layout)))])
+
+
+def rows_of(layout: Layout) -> list[dict[str, float]]:
     rows: list[dict[str, float]] = []
-    for entry in history(layout.journal):
-        for event in entry.events:
-            if isinstance(event, events.Committed):
-                rows.append(event.metrics)
-            elif isinstance(event, events.Evaluated) and rows:
-                rows[-1] = rows[-1] | event.metrics
-            elif isinstance(event, events.Rewound):
-                del rows[event.steps :]
-    write_whole(layout.metrics, [b"".join(map(row, rows))])
+    for event in (event for entry in history(layout.journal) for event in entry.events):
+        if isinstance(event, events.Committed | events.Progressed):
+            cut_back(rows, event.metrics["rollout_id"])
+            rows.append(event.metrics)
+        elif isinstance(event, events.Evaluated) and rows:
+            rows[-1] = rows[-1] | event.metrics
+        elif isinstance(event, events.Rewound | events.Attempted):
+            cut_back(rows, event.steps)
+    return rows
+
+
+def cut_back(rows: list[dict[str, float]], rollout_id: float) -> list[dict[str, float]]:
+    """Removes those from that rollout on, and returns them."""
+    cut = []
+    while rows and rows[-1]["rollout_id"] >= rollout_id:
+        cut.append(rows.pop())
+    return cut

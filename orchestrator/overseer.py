@@ -15,7 +15,7 @@ from health import processes
 from health.config import HealthConfig
 from health.diagnosis import log_tail, of_exception, of_exit
 from health.faults import Fault, Incident
-from health.probes import TICK, FreezeWatch, ticks
+from health.probes import TICK, FreezeWatch, ticks, within
 from health.processes import Process
 from health.stacks import read_stacks
 from orchestrator import events, folder, link
@@ -224,9 +224,9 @@ class Overseer:
 
     async def _wait_for(self, incident: Incident) -> Fault | None:
         if incident.action == "wait for room":
-            return None if await _within(self._health.disk_timeout, self._has_room) else incident.fault
+            return None if await within(self._health.disk_timeout, self._has_room) else incident.fault
         if incident.action == "restart everything":
-            return None if await _within(self._health.capacity_timeout, self._cluster.head_answers) else incident.fault
+            return None if await within(self._health.capacity_timeout, self._cluster.head_answers) else incident.fault
         return incident.fault if incident.action == "stop" else None
 
     async def _has_room(self) -> bool:
@@ -236,12 +236,3 @@ class Overseer:
                 folder.reserve_room(self._layout)
                 return True
         return False
-
-
-async def _within(seconds: float, condition: Callable[[], Awaitable[bool]]) -> bool:
-    deadline = time.monotonic() + seconds
-    while not await condition():
-        if time.monotonic() > deadline:
-            return False
-        await asyncio.sleep(TICK)
-    return True

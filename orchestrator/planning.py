@@ -97,6 +97,8 @@ class Intent(NamedTuple):
 
 def intend(command: Command, state: State) -> Intent:
     """Reads no file but the config. On a run that exists, only what the command says anew is changed."""
+    if state.wrapping:
+        raise Refusal("This folder is of a wrapped job. Go on with the same `slime-run wrap` command.")
     before, stored = state.plan, _settings_of(state)
     if command.config_file:
         home = command.config_file.absolute().parent

@@ -21,18 +21,24 @@ class Decision(NamedTuple):
 
 
 def decide(
-    fault: Fault, rollout_id: int, history: Sequence[Incident], *, needs: Action | None = None, elsewhere: bool = False
+    fault: Fault,
+    rollout_id: int,
+    history: Sequence[Incident],
+    *,
+    needs: Action | None = None,
+    elsewhere: bool = False,
+    wrapped: bool = False,
 ) -> Decision:
     """`history` is this launch's. `needs` is the only action that can help, if the reporter knows that there is one.
 
-    `elsewhere` says that the run could do without the fault's node.
+    `elsewhere` says that the run could do without the fault's node. A `wrapped` job can only be restarted whole.
     """
     if not fault.retryable:
         return Decision("stop", "a restart cannot help")
     charged = [incident for incident in history if incident.charged]
     place = (fault.role, fault.index, fault.kind)
     count = sum((i.fault.role, i.fault.index, i.fault.kind) == place and i.rollout_id >= rollout_id for i in charged)
-    ladder = [needs] * _RESTARTS if needs else _ladder(fault, elsewhere)
+    ladder = [needs] * _RESTARTS if needs else _job_ladder(fault) if wrapped else _ladder(fault, elsewhere)
     if count >= len(ladder):
         return Decision("stop", f"it happened {count + 1} times at rollout {rollout_id}")
     action = ladder[count]
@@ -67,6 +73,19 @@ def _ladder(fault: Fault, elsewhere: bool) -> list[Action]:
         case "unknown", _:
             return [*restart * 2, "restart group"]
     return [*restart * _RESTARTS, "restart group", *avoid]
+
+
+def _job_ladder(fault: Fault) -> list[Action]:
+    match fault.kind, fault.role:
+        case "disk", _:
+            return ["wait for room"] * 3
+        case "checkpoint", _:
+            return ["roll back"] * 3
+        case _, "ray_head":
+            return ["restart everything"] * _RESTARTS
+        case "memory" | "numerical" | "sample" | "unknown" | "startup", _:
+            return ["restart job", "restart everything"]
+    return ["restart job", "restart job", *["restart everything"] * 3]  # type: ignore[list-item]
 
 
 def _only_there(fault: Fault, rollout_id: int, charged: Sequence[Incident]) -> bool:

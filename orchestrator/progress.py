@@ -56,13 +56,15 @@ def describe_incidents(incidents: Sequence[Incident]) -> str:
         fault, back = incident.fault, incident.recovered_at
         took = f"{back - incident.detected_at:.1f} s" if back else "-"
         rows.append((incident.rollout_id, fault.who, fault.kind, incident.action, took, fault.cause))
+        if incident.lost:
+            rows.append(("", "", "", "", "", f"lost: {incident.lost}"))
     return table(rows)
 
 
 def describe_view(view: RunView) -> str:
     rows: list[Sequence[object]] = [
         ("state", view.state + (f" ({view.phase})" if view.phase else "")),
-        ("rollouts", f"{view.trained} of {view.num_rollout}"),
+        ("rollouts", f"{view.trained} of {view.num_rollout or '?'}"),
         ("goodput", f"{view.goodput:.0%}"),
         ("exact", "yes" if view.exact else "no"),
         ("checkpoint", "none yet" if view.checkpoint is None else f"after rollout {view.checkpoint}"),
@@ -116,22 +118,31 @@ class Progress:
             with contextlib.suppress(OSError, Refusal):
                 for entry in self._follower.poll():
                     for line in (line for event in entry.events for line in self._lines(event, entry.time)):
-                        say(f"{time.strftime('%H:%M:%S', time.localtime(entry.time))}  {line}")
+                        mark = "[slime-run] " if self._follower.state.wrapping else ""
+                        say(f"{mark}{time.strftime('%H:%M:%S', time.localtime(entry.time))}  {line}")
 
     def show_ending(self, *, finished: bool, fault: Fault | None) -> None:
         view, resume = read_view(self._layout), f"slime-run resume {shlex.quote(str(self._layout.root))}"
+        resume = "the same command" if self._follower.state.wrapping else resume
         if fault:
             say(f"The run has stopped. {describe_fault(fault)}\nThen go on with: {resume}", sys.stderr)
         elif finished:
             faults, exact = sum(view.fault_counts.values()), "exact" if view.exact else "not exact"
-            say(f"Finished {view.num_rollout} rollouts. Incidents: {faults}. Goodput {view.goodput:.0%}, {exact}.")
+            say(f"Finished {view.trained} rollouts. Incidents: {faults}. Goodput {view.goodput:.0%}, {exact}.")
         else:
             say(f"Stopped. Go on with: {resume}")
 
     def _lines(self, event: events.Event, at: float) -> Iterator[str]:
         match event:
             case events.Launched():
-                yield f"beginning at rollout {self._follower.state.steps}; metrics at {event.metrics_url}"
+                state = self._follower.state
+                yield (
+                    "" if state.wrapping else f"beginning at rollout {state.steps}; "
+                ) + f"metrics at {event.metrics_url}"
+            case events.Attempted():
+                yield f"starting the job at rollout {event.steps}" + (f". Lost: {event.lost}" if event.lost else "")
+            case events.Checkpointed() if event.steps:
+                yield f"checkpoint after rollout {event.steps - 1}"
             case events.Committed(metrics=row):
                 figures = [form.format(row[name]) for name, form in _FIGURES.items() if name in row]
                 figures += [f"{name} {row[key]:.0f}" for key, name in _LEFT_OUT.items() if row.get(key)]

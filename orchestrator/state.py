@@ -8,7 +8,7 @@ from health import view
 from health.faults import Fault, Incident
 from health.processes import Process
 from orchestrator import events
-from orchestrator.events import Event, Plan, Step
+from orchestrator.events import Event, Job, Plan, Step
 from workers.samples import Batch, Shard, WeightVersion
 from workers.trainers.messages import Checkpoint
 
@@ -17,8 +17,20 @@ _INCIDENTS_WITH_EVIDENCE = 100
 _RECENT_ROLLOUTS = 20
 
 
+class Wrapping(Struct):
+    """Where a wrapped job stands. It has no history of ours."""
+
+    job: Job
+    attempts: int = 0
+    steps: int = 0
+    saved_steps: int = 0
+    metrics_end: int = 0
+    kept_seconds: float = 0.0
+
+
 class State(Struct):
     plan: Plan | None = None
+    wrapping: Wrapping | None = None
     launch: events.Launched | None = None
     status: view.State = "stopped"
     phase: view.Phase | None = None
@@ -62,12 +74,14 @@ class State(Struct):
 
     @property
     def settings(self) -> dict[str, Any]:
+        if self.wrapping:
+            return self.wrapping.job.settings | {"rollout.num_rollout": self.wrapping.job.num_rollout}
         return self.plan.settings if self.plan else {}
 
     @property
     def steps(self) -> int:
         """How many rollouts have been trained on, which is also the next rollout_id."""
-        return self.history[-1].weights.steps if self.history else 0
+        return self.history[-1].weights.steps if self.history else self.wrapping.steps if self.wrapping else 0
 
     @property
     def weights(self) -> WeightVersion | None:
@@ -90,14 +104,16 @@ class State(Struct):
 
     @property
     def metrics_end(self) -> int:
-        return self.history[-1].metrics_end if self.history else 0
+        return last.metrics_end if (last := self._last) else 0
 
     @property
     def kept_seconds(self) -> float:
-        return self.history[-1].kept_seconds if self.history else 0.0
+        return last.kept_seconds if (last := self._last) else 0.0
 
     @property
     def saved_steps(self) -> int:
+        if self.wrapping:
+            return self.wrapping.saved_steps
         return self.checkpoints[-1].weights.steps if self.checkpoints else 0
 
     @property
@@ -110,6 +126,10 @@ class State(Struct):
         if self.replays_from_pretrained:
             return 0
         return self.checkpoints[0].weights.steps if self.checkpoints else None
+
+    @property
+    def _last(self) -> Step | Wrapping | None:
+        return self.history[-1] if self.history else self.wrapping
 
     @property
     def _keep(self) -> int:
@@ -142,6 +162,10 @@ class State(Struct):
                 self.status, self.phase = "running", event.phase
                 self.step_began_at = self.step_began_at or time
                 self.began_at = self.began_at or time
+            case events.Wrapped():
+                self.wrapping = structs.replace(self.wrapping, job=event.job) if self.wrapping else Wrapping(event.job)
+            case events.Attempted() | events.Progressed() | events.Checkpointed():
+                self._follow_job(event, time)
             case events.Stored():
                 assert self.ahead is None, "no rollout is more than one step ahead"
                 self.batch, self.ahead = (self.batch, event.batch) if self.batch else (event.batch, None)
@@ -194,6 +218,24 @@ class State(Struct):
         self.ahead, self.exported = None, self.exported if self.exported <= steps else 0
         if not steps:
             self.pretrained, self.baseline, self.warning = None, None, ""
+
+    def _follow_job(self, event: events.Attempted | events.Progressed | events.Checkpointed, time: float) -> None:
+        job = self.wrapping
+        assert job is not None
+        if isinstance(event, events.Checkpointed):
+            job.saved_steps, self.saved_at = event.steps, time
+            return
+        job.metrics_end, job.kept_seconds = event.metrics_end, event.kept_seconds
+        if isinstance(event, events.Progressed):
+            job.steps, self.last_metrics = int(event.metrics["rollout_id"]) + 1, event.metrics
+            self.status, self.disturbed, self.step_began_at = "running", False, time
+            self.began_at = self.began_at or time
+            return
+        self.last_metrics = self.last_metrics if event.steps == job.steps else {}
+        self.exact &= not job.attempts  # Its samples are drawn anew.
+        job.attempts, job.steps, self.phase = job.attempts + 1, event.steps, None
+        if event.lost and self.incidents and not (last := self.incidents[-1]).recovered_at:
+            self.incidents[-1] = structs.replace(last, lost=event.lost)
 
     def _note_evaluation(self, event: events.Evaluated) -> None:
         self.evaluation = event.shards

@@ -18,6 +18,7 @@ from workers.layout import Layout
 from workers.shell import Notice
 
 _KEPT_STACKS = 20
+_FORGIVEN_AFTER = 24 * 3600
 
 
 class Trouble(NamedTuple):
@@ -41,7 +42,12 @@ def judge(
 ) -> Incident:
     notice, fault = trouble.notice, trouble.notice.fault
     history = [incident for incident in state.incidents if incident.launch == launch]
-    action, reason = policy.decide(fault, state.steps, history, needs=notice.needs, elsewhere=elsewhere)
+    wrapped = state.wrapping is not None
+    if wrapped and not state.steps:  # With no progress to refill the budgets, time does.
+        history = [incident for incident in history if incident.detected_at > time.time() - _FORGIVEN_AFTER]
+    action, reason = policy.decide(
+        fault, state.steps, history, needs=notice.needs, elsewhere=elsewhere, wrapped=wrapped
+    )
     if action == "stop" and fault.retryable:
         fault, reason = structs.replace(fault, cause=f"{fault.cause} ({reason})", retryable=False), ""
     detected_at = min(time.time(), notice.detected_at)  # Another node's clock may be ahead.

@@ -8,13 +8,14 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
 from msgspec import Struct, field
+from packaging.version import Version
 
 from health import limits
 from health.diagnosis import of_exit
@@ -27,6 +28,7 @@ _OTHER_MODULES = ("httpx_aiohttp", "math_verify", "tenacity", "ray")
 _IMPORT = "import sys\nfor name in sys.argv[1:]: __import__(name)"
 _FIND = "import importlib.util as u, sys\nfor name in sys.argv[1:]: u.find_spec(name.split('.')[0]) or __import__(name)"
 _MUST_AGREE = ("slime-run", "torch", "transformers")
+_OLDEST = {"ray": "2.61", "torch": "2.9", "transformers": "5.12"}
 _FEWEST_DESCRIPTORS, _AMPLE_DESCRIPTORS = 200, 4096
 _RAY_SHARED_BYTES = 100 * 2**20
 
@@ -52,8 +54,8 @@ class Survey(Struct, frozen=True):
     """Whether to import the libraries, which takes seconds. A launch finds that out as its spares start."""
 
 
-def versions() -> dict[str, str]:
-    return {d.name: d.version for name in _MUST_AGREE for d in list(importlib.metadata.distributions(name=name))[:1]}
+def versions(names: Iterable[str] = _MUST_AGREE) -> dict[str, str]:
+    return {name: d.version for name in names for d in list(importlib.metadata.distributions(name=name))[:1]}
 
 
 def check_node(survey: Survey) -> list[Finding]:
@@ -88,6 +90,10 @@ def _imports(survey: Survey) -> Iterator[Finding]:
     if failures := [failure for need in needs for failure in _import_failure(*need, thorough=survey.thorough)]:
         yield from failures
         return
+    for name, version in versions(_OLDEST).items():
+        if Version(version).release < Version(_OLDEST[name]).release:
+            advice = f"Only `wrap` and `diagnose` work with that: pip install '{name}>={_OLDEST[name]}'"
+            yield Finding("imports", "failed", f"it has {name} {version}. {advice}")
     here = versions()
     for name, version in survey.versions.items():
         if here.get(name, version).partition("+")[0] != version.partition("+")[0]:

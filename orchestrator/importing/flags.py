@@ -1,7 +1,9 @@
 """A slime command line, as its flags and their values."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+
+_FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 
 Flags = dict[str, list[str]]
 """By their names in slime's `args`."""
@@ -12,11 +14,22 @@ def split(words: Sequence[str]) -> tuple[list[str], Flags]:
     flags: Flags = {}
     current = before = list[str]()
     for word in words:
-        if found := re.fullmatch(r"--([A-Za-z][\w-]*)(?:=(.*))?", word, re.DOTALL):
+        if found := _FLAG.fullmatch(word):
             flags[found[1].replace("-", "_")] = current = [] if found[2] is None else [found[2]]
         else:
             current.append(word)
     return before, flags
+
+
+def without(words: Sequence[str], names: Collection[str]) -> list[str]:
+    """The command line, less these flags and their values."""
+    kept, dropping = [], False
+    for word in words:
+        if found := _FLAG.fullmatch(word):
+            dropping = found[1].replace("-", "_") in names
+        if not dropping:
+            kept.append(word)
+    return kept
 
 
 def spelt(name: str) -> str:

@@ -52,6 +52,8 @@ class Child:
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._verdict: Fault | None = None
         self.started = False
+        self.status: tuple[int | None, bool] = None, False
+        """Once it has ended: its exit status, and whether the kernel killed it for memory."""
         self._interpreter: subprocess.Popen[bytes] | None = None
 
     @classmethod
@@ -180,7 +182,7 @@ class Child:
         listening = asyncio.create_task(self._listen(reader))
         listening.add_done_callback(lambda _: self._wake_keeper())
         try:
-            status, oom_killed = await read(keeper_reader) or (None, False)
+            self.status = status, oom_killed = await read(keeper_reader) or (None, False)
             await asyncio.wait([listening], timeout=1)  # Its last words may still be on their way.
         finally:
             listening.cancel()

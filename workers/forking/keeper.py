@@ -116,8 +116,9 @@ def _become(spec: Spec, descriptors: list[int], keeper: int, sink: int) -> NoRet
         os.environ.clear()
         os.environ.update(spec.env)
         if spec.command:
-            for stream in (1, 2):
-                os.dup2(sink, stream)
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            for stream, target in zip((1, 2), descriptors[1:] or (sink, sink), strict=True):
+                os.dup2(target, stream)
             os.execvp(spec.command[0], spec.command)
         with contextlib.suppress(EOFError, ConnectionError):
             owner.serve(socket.socket(fileno=descriptors[0]), descriptors[1:], spec.target)

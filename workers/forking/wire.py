@@ -28,7 +28,7 @@ class Spec(Struct, frozen=True):
     python: str | None = None
     """The interpreter for a child that is not forked, if not its owner's."""
     command: tuple[str, ...] = ()
-    """Another maker's program, which is run in place of `target`, and takes no calls."""
+    """Another maker's program, run in place of `target` and takes no calls. Descriptors are its stdout and stderr."""
 
 
 def frame(message: object) -> bytes:

@@ -1,0 +1,1 @@
+"""`wrap`: restarting and resuming someone else's job."""
