@@ -1,5 +1,6 @@
 """The first real cause in any job's log, in one pass and constant memory."""
 
+import bisect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ _HITS_A_CHUNK = 200
 _MOST_REMEMBERED = 4096
 _CONTEXT = 2**13
 _NEAR = 2**15
+_LATE_STEPS = 8
 _PROGRESS = re.compile(rb"\b(?:perf|rollout|step) (\d+): \{|rollout (\d+)  reward|Training at step (\d+) finished")
 _PROGRESS_ANCHORS = (b": {", b"  reward", b" finished.")
 _PING = re.compile(r"health|heartbeat|\bping|/metrics|/get_(server|model)_info|#new-token: 1\b", re.IGNORECASE)
@@ -40,11 +42,11 @@ class _Found:
 class LogReader:
     def __init__(self) -> None:
         self._pending, self._before, self._offset = bytearray(), b"", 0
-        self._seen: dict[bytes, list[_Found]] = {}
+        self._seen: dict[bytes, _Found | None] = {}
         self._found: dict[str, _Found] = {}
         self._survived: _Found | None = None
         self._progress, self._step = 0, b""
-        self._in_constructor = False
+        self._in_constructor = self._relayed = False
 
     def feed(self, data: bytes) -> None:
         self._pending += data
@@ -61,10 +63,12 @@ class LogReader:
         self._forget_survived()
         if not (found := list(self._found.values())):
             return None
-        # An exception that was logged long before the end, and that the job went on from, did not end it.
-        grave = [each for each in found if each.sign.weight <= Weight.VICTIM]
-        live = [each for each in found if not each.sign.is_exception or self._mattered(each, grave)]
+        live = _mattering(found)
         first = min(live, key=lambda each: (each.sign.weight, each.at))
+        if dead := re.search(r"Worker PID: (\d+)", first.sign.text):  # Its own last words may be relayed after that.
+            first = next(
+                (each for each in live if f"pid={dead[1]}" in each.source and each.sign.weight <= Weight.ERROR), first
+            )
         if "Aborted" in first.sign.text or "SIGABRT" in first.sign.text or re.search(r"code\s*:? ?-6", first.sign.text):
             first = next((each for each in live if each.sign.rule.kind == "hang" and each.at < first.at), first)
         return self._fault(first), first.sign.weight
@@ -84,11 +88,11 @@ class LogReader:
         return make_fault("unknown", "The log does not show the cause", "\n".join(tail), advice)
 
     def tail(self) -> str:
-        lines = self._lines((self._before + self._pending[-_CONTEXT:])[-_CONTEXT:])
+        lines = _lines((self._before + _unfolded(bytes(self._pending[-_CONTEXT:]), _HITS_A_CHUNK))[-_CONTEXT:])
         return "\n".join([line[:400] for line in lines if line.strip()][-12:])
 
     def _scan(self, end: int, most: int) -> None:
-        chunk = bytes(self._pending[:end]).replace(b"\r", b"\n")
+        chunk = _unfolded(bytes(self._pending[:end]), most)
         del self._pending[:end]
         starts = {start for anchor in signatures.ANCHORS for start in _line_starts(chunk, anchor, most)}
         steps = {start for anchor in _PROGRESS_ANCHORS for start in _line_starts(chunk, anchor, most)}
@@ -97,52 +101,41 @@ class LogReader:
             line = chunk[start : min(len(chunk) if stop < 0 else stop, start + _LONGEST_LINE)]
             if start in steps and (step := _PROGRESS.search(line, 0, 400)) and step[step.lastindex or 0] != self._step:
                 self._progress, self._step = self._progress + 1, step[step.lastindex or 0]
+                self._relayed = b" pid=" in line[: step.start()]
                 self._forget_survived()
             if start in starts:
                 self._note(line, chunk, start)
         self._before, self._offset = (self._before + chunk[-_CONTEXT:])[-_CONTEXT:], self._offset + len(chunk)
 
     def _note(self, line: bytes, chunk: bytes, start: int) -> None:
-        at, key = self._offset + start, _likeness(line)
-        known = self._seen.get(key)
-        if known is None or any(self._found.get(each.sign.text) is not each for each in known):
+        known = self._seen.get(key := _likeness(line))
+        if key not in self._seen or (known and self._found.get(known.sign.text) is not known):
             if len(self._seen) >= _MOST_REMEMBERED:
                 self._seen.clear()
-            known = self._seen[key] = list(self._read(line, chunk, start))
-        for each in known:
-            each.last_at, each.progress = at, self._progress
+            known = self._seen[key] = self._read(signatures.plain(line), chunk, start)
+        if known:
+            known.last_at, known.progress = self._offset + start, self._progress
 
-    def _read(self, line: bytes, chunk: bytes, start: int) -> Iterator[_Found]:
-        parts = signatures.unfold(line.decode(errors="replace"))
-        for place, part in enumerate(parts):
-            self._in_constructor |= "raised in its creation task" in part
-            if (sign := signatures.read(part[:2000])) is None:
-                continue
-            if sign.text not in self._found:
-                if len(self._found) >= _MOST_REMEMBERED:
-                    del self._found[max(self._found.values(), key=lambda each: (each.sign.weight, -each.at)).sign.text]
-                before = self._lines((self._before + chunk[max(0, start - _CONTEXT) : start])[-_CONTEXT:])
-                source, at = _SOURCE.search(parts[0]), self._offset + start + place
-                evidence = _evidence([*before, *parts[: place + 1]], source[0] if source and not place else None)
-                self._found[sign.text] = _Found(sign, evidence, source[1] if source else "", at, at, self._progress)
-            yield self._found[sign.text]
+    def _read(self, line: str, chunk: bytes, start: int) -> _Found | None:
+        self._in_constructor |= "raised in its creation task" in line
+        if (sign := signatures.read(line[:2000])) is None:
+            return None
+        if sign.text not in self._found:
+            if len(self._found) >= _MOST_REMEMBERED:
+                del self._found[max(self._found.values(), key=lambda each: (each.sign.weight, -each.at)).sign.text]
+            before = _lines((self._before + chunk[max(0, start - _CONTEXT) : start])[-_CONTEXT:])
+            source, at = _SOURCE.search(line), self._offset + start
+            evidence = _evidence([*before, line], source[0] if source else None)
+            self._found[sign.text] = _Found(sign, evidence, source[0] if source else "", at, at, self._progress)
+        return self._found[sign.text]
 
     def _forget_survived(self) -> None:
-        """In an async job, one more step may end after the error that dooms it."""
+        """In an async job, one more step may end after the error that dooms it. Ray relays its actors' lines late."""
         for text, each in list(self._found.items()):
-            if self._progress - each.progress >= 2:
+            if self._progress - each.progress >= (_LATE_STEPS if self._relayed and not each.source else 2):
                 del self._found[text]
                 if each.sign.weight != Weight.VICTIM and (not self._survived or each.at > self._survived.at + _NEAR):
                     self._survived = each
-
-    def _mattered(self, exception: _Found, found: list[_Found]) -> bool:
-        """It was the last thing to go wrong, or the next thing followed it closely."""
-        later = [each for each in found if each.at > exception.last_at]
-        if not later:
-            return True
-        next_one = min(later, key=lambda each: each.at)
-        close = next_one.at - exception.last_at < _NEAR and next_one.progress == exception.progress
-        return close and (not next_one.sign.is_exception or self._mattered(next_one, found[:200]))
 
     def _fault(self, found: _Found) -> Fault:
         rule, text = found.sign.rule, found.sign.text
@@ -156,12 +149,34 @@ class LogReader:
             text = f"The log does not show the cause, only that another process went away: {text}"
         elif rule.advice == CHECKLIST:
             text = f"A process was killed or lost, and the log does not say why: {text}"
-        cause = f"in {found.source}: {text}" if found.source and found.sign.weight != Weight.VICTIM else text
+        cause = f"{found.source} {text}" if found.source and found.sign.weight != Weight.VICTIM else text
         return make_fault(rule.kind, cause, found.evidence, rule.advice, retryable=rule.retryable)
 
-    @staticmethod
-    def _lines(data: bytes) -> list[str]:
-        return [part for line in data.decode(errors="replace").splitlines()[-60:] for part in signatures.unfold(line)]
+
+def _mattering(found: list[_Found]) -> list[_Found]:
+    """Without exceptions that the job went on from: those that no later trouble followed closely."""
+    ordered = sorted((each for each in found if each.sign.weight <= Weight.VICTIM), key=lambda each: each.at)
+    starts, spent = [each.at for each in ordered], set[int]()
+    for each in reversed(ordered):
+        if each.sign.is_exception and (place := bisect.bisect(starts, each.last_at)) < len(ordered):
+            after = ordered[place]
+            if after.at - each.last_at >= _NEAR or after.progress > each.progress + 1 or after.at in spent:
+                spent.add(each.at)
+    return [each for each in found if each.at not in spent]
+
+
+def _unfolded(chunk: bytes, most: int) -> bytes:
+    chunk = chunk.replace(b"\r", b"\n").replace(b"\\n", b" \n").replace(b"#012", b"   \n")
+    parts, done = list[bytes](), 0
+    for start in sorted(_line_starts(chunk, b"Traceback", most)):
+        stop = len(chunk) if (stop := chunk.find(b"\n", start)) < 0 else stop
+        parts += chunk[done:start], signatures.unfold(chunk[start:stop])
+        done = stop
+    return b"".join([*parts, chunk[done:]]) if parts else chunk
+
+
+def _lines(data: bytes) -> list[str]:
+    return [signatures.plain(line) for line in data.split(b"\n") if line.strip()][-120:]
 
 
 def _line_starts(chunk: bytes, anchor: bytes, most: int) -> Iterator[int]:

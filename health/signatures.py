@@ -197,7 +197,7 @@ _EXCEPTION = re.compile(r"(?<![\w.(\[/])(?:\w+\.)*\w*(?:Error|Exception|Timeout|
 _QUOTED = re.compile(r"""(raise|except|assert|return|if|class|def|from|import) |File "|#|[\w.]+\(""")
 _MILD = re.compile(r"\b(WARNING|WARN|INFO|DEBUG|\w*Warning)\b|[Rr]etrying|[Ii]gnor(e|ing)|[Ff]alling back")
 _OUR_OWN = re.compile(rf"(The run has stopped\.|^(?:[\d:]+ +)?!) [^:]*: ({'|'.join(get_args(Kind))}): (.+)")
-_MAYBES = re.compile(r"(Some common causes|There are some potential root causes).*", re.DOTALL)
+_MAYBES = re.compile(r"(Some common causes|There are some potential root causes).*|To troubleshoot .*(?=Worker PID)")
 _PREFIX = re.compile(
     r"""(?x)\s*(
         \([\w.:<> -]+(\ pid=\d+[^)]*|,\ [^)]*)?\)(?=\s|$) | \[[^\]]{1,120}\]:?(?=\s|$)
@@ -209,16 +209,25 @@ _PREFIX = re.compile(
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033|\^\[|\ufffd)?\[\d{1,2}(?:;\d{1,3})*m|\x1b\[[\d;?]*[A-Za-z]")
 
 
-def unfold(line: str) -> list[str]:
-    """Without colours. A traceback that was folded onto one line becomes several again."""
-    line = _COLOUR.sub("", line)
-    if line.lstrip().startswith("{"):
-        line = re.sub(r'^\s*\{.*?"(?:log|message|msg)": ?"|(?<!\\)"(, ?"\w+": ?.*)?\}\s*$', "", line).replace(
-            '\\"', '"'
-        )
-    if "Traceback" in line and 'File "' in line.replace('\\"', '"') and "\\n" not in line:
-        line = re.sub(rf' +(?=File ")|(?<!raise) +(?={_EXCEPTION.pattern})', "\n", line)
-    return re.split(r"\\n|#012|\n", line)
+_FOLD = re.compile(
+    (
+        rf' (?= *File "|Traceback \(|(?:\x1b?\[\d+m)?\((?:[\w.]+ pid=|raylet)|\*\*\* SIG|(?:kernel|slurmstepd):)'
+        rf"|(?<!raise) (?={_EXCEPTION.pattern})"
+    ).encode()
+)
+
+
+def unfold(line: bytes) -> bytes:
+    """A traceback whose line ends have become spaces is put on several lines again. Its length stays the same."""
+    return _FOLD.sub(b"\n", line) if b'File "' in line else line
+
+
+def plain(line: bytes) -> str:
+    """Without colours, or the JSON that a log's collector has put around it."""
+    text = _COLOUR.sub("", line.decode(errors="replace"))
+    if text.lstrip().startswith(("{", '"')):
+        text = re.sub(r'^\s*\{.*?"(?:log|message|msg)": ?"|(?<!\\)"(, ?"\w+": ?.*)?\}\s*$', "", text)
+    return text.replace('\\"', '"')
 
 
 def bare(line: str) -> str:

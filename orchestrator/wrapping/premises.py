@@ -85,21 +85,22 @@ class Premises:
     async def examine(self) -> Survey:
         return await self._janitor("examine")
 
-    async def sweep(self, *, retain: bool = False, seconds: float = _JANITOR_SECONDS) -> Survey:
-        survey = await self._janitor("retain" if retain else "sweep", seconds)
+    async def sweep(self, *silent: str, retain: bool = False, seconds: float = _JANITOR_SECONDS) -> Survey:
+        """`silent` are the ids of actors that had stopped answering."""
+        survey = await self._janitor("retain" if retain else "sweep", seconds, *silent)
         if not survey.retained:
             await asyncio.to_thread(tagged.end, self._tag)
         return survey
 
     async def _janitor(
-        self, errand: Literal["examine", "sweep", "retain"], seconds: float = _JANITOR_SECONDS
+        self, errand: Literal["examine", "sweep", "retain"], seconds: float = _JANITOR_SECONDS, *silent: str
     ) -> Survey:
         if (ray := self._ray) is None or not await self.head_answers():
             return Survey()
         python = ray.python if os.access(ray.python, os.X_OK) else sys.executable
         env = {name: value for name, value in os.environ.items() if name not in (_JOB_CONFIG, _HOOK)}
         env["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])
-        command = python, _INSIDE / "janitor.py", ray.address, self._tag, errand
+        command = python, _INSIDE / "janitor.py", ray.address, self._tag, errand, *silent
         pipe = asyncio.subprocess.PIPE
         janitor = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe, env=env, cwd="/")
         try:

@@ -105,7 +105,8 @@ class Slime(Dialect):
         generated = what == "perf" and any(name.startswith(("rollout/", "perf/rollout_time")) for name in metrics)
         if what == "perf" and (self._generates_only or not generated):
             return News(sign, "generate", number, number, metrics)
-        earlier = number - 1 - (self._ahead and generated)  # In case its trainer's line is missed.
+        # In case its trainer's line is missed. That may also be relayed after the next rollout's.
+        earlier = number - 1 - generated * (1 + self._ahead)
         return News(sign, "train", number, earlier if earlier >= 0 else None, metrics)
 
     def _mend(self, rollout_id: int, attic: Attic) -> list[str]:

@@ -81,6 +81,7 @@ class Wrapper(launcher.Launcher):
         self._unwritten: list[events.Event] = []
         self._state = self._before
         self._attempt: Attempt | None = None
+        self._swept = False
         self._noticed_at: float | None = None
         self._stacks: str | None = None
         self._trained: int | None = None
@@ -144,6 +145,7 @@ class Wrapper(launcher.Launcher):
             return None
         log, self._figures, self._trained = self._layout.log("attempt", self._wrapping.attempts), {}, resume.steps
         self._attempt = attempt = Attempt(dialect, resume, self._job.tag, log, self._hear)
+        self._swept = False
         await attempt.start(self._premises.environment())
         self._staff()
         chores = asyncio.create_task(self._mind(attempt))
@@ -174,7 +176,8 @@ class Wrapper(launcher.Launcher):
             if attempt.rollouts or self._rollouts:
                 return _HEAD_LOST
             self._premises.forget_ray()  # More likely its own, which went with it.
-        fault = autopsy.of_end(attempt, await self._sweep(retain=True), heals_engines=self._dialect.heals_engines)
+        survey = await self._sweep(*autopsy.silent_actors(attempt), retain=True)
+        fault = autopsy.of_end(attempt, survey, heals_engines=self._dialect.heals_engines)
         unloadable = fault.kind == "checkpoint" and self._dialect.kind == "slime" and not attempt.rollouts
         return structs.replace(fault, retryable=True) if unloadable and self._state.steps else fault
 
@@ -193,7 +196,8 @@ class Wrapper(launcher.Launcher):
                 return False
         if not await within(self._health.capacity_timeout, self._premises.head_answers):
             return False
-        await self._sweep(retain=incident.action == "restart job")
+        if not self._swept:
+            await self._sweep(retain=incident.action == "restart job")
         return True
 
     async def _has_room(self) -> bool:
@@ -205,11 +209,12 @@ class Wrapper(launcher.Launcher):
         ]
         return shutil.disk_usage(home).free > max(sizes, default=0) + 2 * folder.RESERVE_BYTES
 
-    async def _sweep(self, *, retain: bool) -> Survey:
-        survey = await self._premises.sweep(retain=retain)
+    async def _sweep(self, *silent: str, retain: bool) -> Survey:
+        survey = await self._premises.sweep(*silent, retain=retain)
         if survey.unreached:
             say(f"Warning: the job's leftovers could not be cleared on {', '.join(survey.unreached)}.")
         self._dialect.heals_engines |= survey.retained
+        self._swept = not (survey.retained or survey.unreached)
         return survey
 
     async def _interrupt(self) -> bool:

@@ -69,7 +69,7 @@ def test_a_request_that_is_refused_is_not_sent_again(job):
         if server := sys.modules.get("workers.engines.embedded.server"):
             real = server.Server._generate
             async def refusing(self, http):
-                if int((await http.json())["id"]) == 5:
+                if vars(self).setdefault("unwanted", name := (await http.json())["id"]) == name:
                     print("refused")
                     raise server.web.HTTPBadRequest(text="not this one")
                 return await real(self, http)

@@ -56,6 +56,8 @@ def until(condition, seconds=PATIENCE):
 class Job:
     """One run folder, over any number of launches."""
 
+    own_traceback = "Traceback"
+
     def __init__(self, home, assets):
         self.home, self.control, self.layout = home, home / "control", Layout(home / "run")
         self.control.mkdir(parents=True, exist_ok=True)
@@ -218,7 +220,7 @@ class Job:
         """Waits for the launcher, and checks that it left nothing."""
         assert self.target.launcher.wait(2 * PATIENCE) == code, self.output
         assert set(self.leftovers()) - set(self.spared()) == set(), self.output
-        assert "Traceback" not in self.output or code == 3, self.output
+        assert self.own_traceback not in self.output or code == 3, self.output
         if self.layout.journal.exists():
             assert not any(glob.glob(f"{scratch_of(launch.id)}*") for launch in self.events(events.Launched))
         return self

@@ -1,6 +1,8 @@
 """A short-lived Ray driver that looks at, and clears away, what one job has on a cluster.
 
-python janitor.py ADDRESS TAG examine|sweep|retain    prints JSON
+python janitor.py ADDRESS TAG examine|sweep|retain [ACTOR_ID ...]    prints JSON
+
+The actors that are named had stopped answering. Ray does not see one die while a process that it has forked lives.
 """
 
 import contextlib
@@ -34,13 +36,17 @@ def rows(table: str, kind: Any, *filters: Any) -> list[Any]:
     return [kind.FromString(row) for row in getattr(accessor, table)(*filters)]
 
 
-def visit(tag: str, errand: str, spared: list[int], dead: list[int]) -> dict[str, Any]:
+def visit(tag: str, errand: str, spared: list[int], dead: list[int], alive: list[int]) -> dict[str, Any]:
     """Runs on each node."""
     node: Any = worker._global_node
-    words = {pid: tagged.last_words(node.get_logs_dir_path(), pid) for pid in dead}
+    words = {pid: tagged.last_words(node.get_logs_dir_path(), pid) for pid in dead + tagged.gone(alive)}
     if errand != "examine":
         tagged.end(tag, spared)
     return {"processes": tagged.examine(tag) if errand == "examine" else [], "words": words}
+
+
+def on_purpose(actor: Any) -> bool:
+    return any(word in str(actor.death_cause) for word in _ON_PURPOSE)
 
 
 def retained(alive: list[Any]) -> list[Any]:
@@ -53,7 +59,7 @@ def retained(alive: list[Any]) -> list[Any]:
     return kept
 
 
-def main(address: str, tag: str, errand: str) -> dict[str, Any]:
+def main(address: str, tag: str, errand: str, *silent: str) -> dict[str, Any]:
     ray.init(address, namespace="slime-run-janitor", log_to_driver=False, logging_level=logging.ERROR)
     ray.cloudpickle.register_pickle_by_value(tagged)
     kinds: Any = tables
@@ -62,8 +68,10 @@ def main(address: str, tag: str, errand: str) -> dict[str, Any]:
     actors = [actor for actor in rows("get_actor_table", kinds.ActorTableData, None, None) if actor.job_id in jobs]
     alive = [actor for actor in actors if actor.state != _DEAD]
     kept = retained(alive) if errand == "retain" else []
-    deaths = [a for a in actors if a.state == _DEAD and not any(word in str(a.death_cause) for word in _ON_PURPOSE)]
+    deaths = [a for a in actors if a.state == _DEAD and not on_purpose(a)]
     deaths = sorted(deaths, key=lambda actor: actor.end_time)[-64:]
+    deaths += [actor for actor in actors if actor.actor_id.hex() in silent and actor not in deaths]
+    doubtful = [actor for actor in alive if actor.pid and errand == "examine"]
     if errand != "examine":
         for actor in (actor for actor in alive if actor.is_detached and actor not in kept):
             with contextlib.suppress(ValueError):
@@ -77,14 +85,16 @@ def main(address: str, tag: str, errand: str) -> dict[str, Any]:
     names, visits, task = {}, {}, ray.remote(num_cpus=0, max_retries=0)(visit)
     for node in ray.nodes():
         names[key := bytes.fromhex(node["NodeID"])] = node["NodeManagerHostname"]
-        spared, dead = ([actor.pid for actor in some if actor.address.node_id == key] for some in (kept, deaths))
+        pids = ([actor.pid for actor in some if actor.address.node_id == key] for some in (kept, deaths, doubtful))
         if node["Alive"]:
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            visits[key] = task.options(scheduling_strategy=there).remote(tag, errand, spared, dead)
+            visits[key] = task.options(scheduling_strategy=there).remote(tag, errand, *pids)
     answers, deadline = {}, time.monotonic() + _NODE_SECONDS
     for key, visiting in visits.items():
         with contextlib.suppress(ray.exceptions.RayError):
             answers[key] = ray.get(visiting, timeout=max(0.1, deadline - time.monotonic()))
+    words = {(key, pid): text for key, answer in answers.items() for pid, text in answer["words"].items()}
+    deaths += [actor for actor in doubtful if (actor.address.node_id, actor.pid) in words]
     return {
         "retained": bool(kept),
         "unreached": [names[key] for key in visits if key not in answers],
@@ -94,9 +104,9 @@ def main(address: str, tag: str, errand: str) -> dict[str, Any]:
                 "title": actor.class_name,
                 "pid": actor.pid,
                 "node": names.get(actor.address.node_id, ""),
-                "at": actor.end_time / 1000,
-                "said": str(actor.death_cause).replace("\\n", "\n"),
-                "stderr": answers.get(actor.address.node_id, {}).get("words", {}).get(actor.pid, ""),
+                "at": actor.end_time / 1000 or time.time(),
+                "said": "" if on_purpose(actor) else str(actor.death_cause).replace("\\n", "\n"),
+                "stderr": words.get((actor.address.node_id, actor.pid), ""),
             }
             for actor in deaths
         ],

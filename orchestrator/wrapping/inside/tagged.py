@@ -47,6 +47,11 @@ def is_stopped(process: psutil.Process) -> bool:
     return False
 
 
+def gone(pids: list[int]) -> list[int]:
+    alive = {p.pid for p in psutil.process_iter(["status"]) if p.info["status"] != psutil.STATUS_ZOMBIE}
+    return [pid for pid in pids if pid not in alive]
+
+
 def end(tag: str, spared: Collection[int] = ()) -> None:
     """A frozen process is never spared."""
     for _ in range(50):
