@@ -2,7 +2,6 @@
 
 import bisect
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -10,18 +9,19 @@ from msgspec import structs
 from health import signatures
 from health.diagnosis import make_fault
 from health.faults import Fault
+from health.sieve import Sieve
 from health.signatures import CHECKLIST, Sign, Weight
 
 CHUNK = 2**22
 _LONGEST_LINE = 2**16
-_HITS_A_CHUNK = 200
-"""Of each anchor, so that a flood of one message costs no more time than a quiet log."""
+_HITS_A_CHUNK, _STEPS_A_CHUNK = 1000, 100
 _MOST_REMEMBERED = 4096
 _CONTEXT = 2**13
 _NEAR = 2**15
 _LATE_STEPS = 8
 _PROGRESS = re.compile(rb"\b(?:perf|rollout|step) (\d+): \{|rollout (\d+)  reward|Training at step (\d+) finished")
-_PROGRESS_ANCHORS = (b": {", b"  reward", b" finished.")
+_PROGRESS_ANCHORS = (": {", "  reward", " finished.")
+_FOLDED = re.compile(rb'Traceback \(most recent call last\):[^\n]{0,400}File "[^\n]*')
 _PING = re.compile(r"health|heartbeat|\bping|/metrics|/get_(server|model)_info|#new-token: 1\b", re.IGNORECASE)
 _IN_A_REWARD = re.compile(r'File "[^"]*(rm_hub|reward)[^"/]*/?\w*\.py"|, in \w*(reward|_rm\b|compute_score)')
 _SOURCE = re.compile(r"\(([\w.]+) pid=\d+[^)]*\)")
@@ -59,7 +59,7 @@ class LogReader:
         while self._pending:
             small = len(self._pending) <= CHUNK // 4
             end = 0 if small else self._pending.rfind(b"\n", 0, len(self._pending) - CHUNK // 16) + 1
-            self._scan(end or len(self._pending), _HITS_A_CHUNK if end else CHUNK)
+            self._scan(end or len(self._pending), _HITS_A_CHUNK if end else None)
         self._forget_survived()
         if not (found := list(self._found.values())):
             return None
@@ -88,14 +88,17 @@ class LogReader:
         return make_fault("unknown", "The log does not show the cause", "\n".join(tail), advice)
 
     def tail(self) -> str:
-        lines = _lines((self._before + _unfolded(bytes(self._pending[-_CONTEXT:]), _HITS_A_CHUNK))[-_CONTEXT:])
+        lines = _lines((self._before + _unfolded(bytes(self._pending[-_CONTEXT:])))[-_CONTEXT:])
         return "\n".join([line[:400] for line in lines if line.strip()][-12:])
 
-    def _scan(self, end: int, most: int) -> None:
-        chunk = _unfolded(bytes(self._pending[:end]), most)
+    def _scan(self, end: int, most: int | None) -> None:
+        chunk = _unfolded(bytes(self._pending[:end]))
         del self._pending[:end]
-        starts = {start for anchor in signatures.ANCHORS for start in _line_starts(chunk, anchor, most)}
-        steps = {start for anchor in _PROGRESS_ANCHORS for start in _line_starts(chunk, anchor, most)}
+        sieve = Sieve(chunk, signatures.ANCHORS + _PROGRESS_ANCHORS)
+        starts, steps = (
+            sieve.starts(signatures.ANCHORS, most, alike=False),
+            sieve.starts(_PROGRESS_ANCHORS, most and _STEPS_A_CHUNK),
+        )
         for start in sorted(starts | steps):
             stop = chunk.find(b"\n", start)
             line = chunk[start : min(len(chunk) if stop < 0 else stop, start + _LONGEST_LINE)]
@@ -165,34 +168,19 @@ def _mattering(found: list[_Found]) -> list[_Found]:
     return [each for each in found if each.at not in spent]
 
 
-def _unfolded(chunk: bytes, most: int) -> bytes:
-    chunk = chunk.replace(b"\r", b"\n").replace(b"\\n", b" \n").replace(b"#012", b"   \n")
+def _unfolded(chunk: bytes) -> bytes:
+    chunk = chunk.replace(b"\r", b"\n")
+    for mark, spelt in ((b"\\", b"\\n"), (b"#", b"#012")):  # One byte is much quicker to look for.
+        chunk = chunk.replace(spelt, b"\n".rjust(len(spelt))) if mark in chunk else chunk
     parts, done = list[bytes](), 0
-    for start in sorted(_line_starts(chunk, b"Traceback", most)):
-        stop = len(chunk) if (stop := chunk.find(b"\n", start)) < 0 else stop
-        parts += chunk[done:start], signatures.unfold(chunk[start:stop])
-        done = stop
+    for folded in _FOLDED.finditer(chunk):
+        parts += chunk[done : folded.start()], signatures.unfold(folded[0])
+        done = folded.end()
     return b"".join([*parts, chunk[done:]]) if parts else chunk
 
 
 def _lines(data: bytes) -> list[str]:
     return [signatures.plain(line) for line in data.split(b"\n") if line.strip()][-120:]
-
-
-def _line_starts(chunk: bytes, anchor: bytes, most: int) -> Iterator[int]:
-    """Of the first lines that hold it, and of the last few."""
-    at = 0
-    for _ in range(most):
-        if (at := chunk.find(anchor, at)) < 0:
-            return
-        yield chunk.rfind(b"\n", 0, at) + 1
-        if (at := chunk.find(b"\n", at)) < 0:
-            return
-    end = len(chunk)
-    for _ in range(most // 10):
-        if (last := chunk.rfind(anchor, at, end)) < 0:
-            return
-        yield (end := chunk.rfind(b"\n", 0, last) + 1)
 
 
 def _likeness(line: bytes) -> bytes:

@@ -28,15 +28,11 @@ class Sign(NamedTuple):
     is_exception: bool = False
 
 
-ANCHORS = tuple(
-    word.encode()
-    for word in """
-        rror|ERROR|Exception|Kill|kill|SIG|Fatal|Segmentation|Xid|of memory|low on memory|No space|quota exceeded
-        |open files|imeout|CANCELLED|NaN|nan|not exist|not find|node types|nfeasible|died|dead|xit code|xitcode
-        |Interrupt|Evicted|stopped. | -> |not found|ailed|fallen off
-    """.replace("\n        ", "")
-    .strip()
-    .split("|")
+ANCHORS = (
+    *("rror", "ERROR", "Exception", "Kill", "kill", "SIG", "Fatal", "Segmentation", "Xid", "of memory", "on memory"),
+    *("No space", "quota exceeded", "open files", "imeout", "CANCELLED", "NaN", "nan", "not exist", "not find"),
+    *("node types", "nfeasible", "died", "dead", "xit code", "xitcode", "Interrupt", "Evicted", "stopped. ", " -> "),
+    *("not found", "ailed", "fallen off", "imed out", "GPU is lost", "preempted"),
 )
 """Every line that has a sign holds one of these."""
 
@@ -219,7 +215,7 @@ _FOLD = re.compile(
 
 def unfold(line: bytes) -> bytes:
     """A traceback whose line ends have become spaces is put on several lines again. Its length stays the same."""
-    return _FOLD.sub(b"\n", line) if b'File "' in line else line
+    return _FOLD.sub(b"\n", line)
 
 
 def plain(line: bytes) -> str:

@@ -46,6 +46,8 @@ class Death(Struct, frozen=True):
 class Survey(Struct, frozen=True):
     retained: bool = False
     """Whether the job has kept its engines for the next attempt."""
+    forgotten: bool = False
+    """Whether Ray knows nothing of the job."""
     unreached: list[str] = []
     processes: list[Sighted] = []
     deaths: list[Death] = []

@@ -177,6 +177,8 @@ class Wrapper(launcher.Launcher):
                 return _HEAD_LOST
             self._premises.forget_ray()  # More likely its own, which went with it.
         survey = await self._sweep(*autopsy.silent_actors(attempt), retain=True)
+        if survey.forgotten and attempt.began >= 0:
+            return structs.replace(_HEAD_LOST, cause="it died, and another has taken its place")
         fault = autopsy.of_end(attempt, survey, heals_engines=self._dialect.heals_engines)
         unloadable = fault.kind == "checkpoint" and self._dialect.kind == "slime" and not attempt.rollouts
         return structs.replace(fault, retryable=True) if unloadable and self._state.steps else fault

@@ -60,8 +60,16 @@ def test_format_2_opens_whole(tmp_path):
     assert layout.metrics.stat().st_size == state.metrics_end
 
 
-def test_the_newest_formats_folder_has_every_event():
-    entries = history(DATA / f"format-{FORMAT}" / "journal")
+def test_a_wrapped_jobs_folder_of_format_2_opens_whole(tmp_path):
+    layout = open_folder(shutil.copytree(DATA / "format-2-wrap", tmp_path / "run"))
+    view = read_view(layout)
+    assert (view.state, view.rollout_id, view.num_rollout, view.checkpoint) == ("stopped", 0, 9, 0)
+    assert [(incident.action, incident.lost) for incident in view.incidents] == [("restart job", "the optimizer's state")]
+    assert [row["rollout_id"] for row in metrics_file.rows_of(layout)] == [0]
+
+
+def test_the_newest_formats_folders_have_every_event():
+    entries = [entry for folder in DATA.glob(f"format-{FORMAT}*") for entry in history(folder / "journal")]
     assert {type(event) for entry in entries for event in entry.events} == set(get_args(events.Event))
 
 

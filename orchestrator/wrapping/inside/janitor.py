@@ -97,6 +97,7 @@ def main(address: str, tag: str, errand: str, *silent: str) -> dict[str, Any]:
     deaths += [actor for actor in doubtful if (actor.address.node_id, actor.pid) in words]
     return {
         "retained": bool(kept),
+        "forgotten": not jobs,
         "unreached": [names[key] for key in visits if key not in answers],
         "processes": [each | {"node": names[key]} for key, answer in answers.items() for each in answer["processes"]],
         "deaths": [
