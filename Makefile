@@ -22,9 +22,15 @@ test: install
 	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'not slow and not extended' tests/unit tests/e2e
 
 # These wait even more.
-test-slow: install
+test-slow: install .engines/prometheus
 	$(BIN)/pytest -n $$(($(JOBS) + 1)) --dist worksteal -m 'slow and not alone and not extended' tests/unit tests/e2e
 	$(BIN)/pytest -m alone tests/unit tests/e2e
+
+# Debian's build, unpacked and not installed.
+.engines/prometheus:
+	mkdir -p $@.part
+	cd $@.part && { apt-get download -qq prometheus || { apt-get update -qq && apt-get download -qq prometheus; }; }
+	dpkg --extract $@.part/prometheus_*.deb $@.part && mv $@.part $@
 
 # Each engine's own wheel, without its CUDA packages, and with stand-ins for the kernels that it lacks on a CPU.
 engines: $(foreach engine,sglang sglang-0.5 vllm,.engines/$(engine)/.installed)

@@ -32,3 +32,5 @@ class HealthConfig(Section, frozen=True):
 class MetricsConfig(Section, frozen=True):
     host: Name = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 9400
+    tensorboard: bool = False
+    wandb_project: Name | None = None

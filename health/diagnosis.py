@@ -154,8 +154,9 @@ def of_actor_death(said: str, stderr: str, *, born: bool = True) -> Fault:
     return structs.replace(fault, cause=cause, evidence=f"{fault.evidence}\n{of_exit(0, said).evidence}".strip())
 
 
-def of_hang(cause: str) -> Fault:
-    return Fault("hang", cause, advice="The incident names a file with the Python stacks.")
+def of_hang(what: str, seconds: float, detail: str = "") -> Fault:
+    cause = f"{what} for {seconds:g} s{detail}"
+    return Fault("hang", cause, advice="The incident names a file with the Python stacks.", silent_for=seconds)
 
 
 def log_tail(path: Path, start: int = 0, most: int = TAIL_BYTES) -> str:

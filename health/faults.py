@@ -52,6 +52,8 @@ class Fault(Struct, frozen=True):
     role: str = ""
     index: int = 0
     node: str = ""
+    silent_for: float = 0.0
+    """For how many seconds it had shown no life, or no progress, when it was noticed."""
 
     def of(self, process: Process) -> "Fault":
         return structs.replace(self, role=process.role, index=process.index, node=process.node)
@@ -67,7 +69,7 @@ class Fault(Struct, frozen=True):
 
 
 class Incident(Struct, frozen=True):
-    """A fault that was noticed. It is open until `recovered_at` is set."""
+    """A fault that was noticed."""
 
     fault: Fault
     action: Action
@@ -85,6 +87,11 @@ class Incident(Struct, frozen=True):
     """The file that holds every process's Python stacks, relative to the run folder."""
     lost: str = ""
     """Under `wrap`: what the resume that followed could not bring back."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a cure for it is under way."""
+        return self.charged and not self.recovered_at and self.action != "stop"
 
 
 class FaultError(Exception):

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
-from health.limits import raise_descriptor_limit
+from health.limits import descriptors, raise_descriptor_limit
 from health.text import redact
 
 _PR_SET_PDEATHSIG = 1
@@ -80,6 +80,22 @@ def is_runnable(pid: int) -> bool:
 
 def is_stopped(pid: int) -> bool:
     return (_stat(pid) or "?")[0] in "Tt"
+
+
+class Vitals(Struct, frozen=True):
+    memory: int
+    descriptors: int
+    descriptor_limit: int
+
+
+def vitals(among: Iterable[Process]) -> dict[Process, Vitals]:
+    """Of those that live on this machine."""
+    found = {}
+    for process in among:
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.is_alive():
+                found[process] = Vitals(resident_bytes(process.pid), *descriptors(process.pid))
+    return found
 
 
 def resident_bytes(pid: int) -> int:

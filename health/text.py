@@ -3,7 +3,9 @@
 import os
 import re
 
-_SECRET_NAME = re.compile(r"TOKEN(?!IZER|S)|SECRET|PASSWORD|PASSWD|CREDENTIAL|API_?KEY|ACCESS_KEY|_KEY$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"TOKEN(?!IZER|S)|SECRET|PASSWORD|PASSWD|CREDENTIAL|API_?KEY|ACCESS_KEY|WEBHOOK|_KEY$", re.IGNORECASE
+)
 _SECRET_VALUE = re.compile(r"(?<=://)[^/\s:@]+:[^/\s@]+(?=@)|(?<=Bearer )[\w.~+/=-]{8,}")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _ALSO_HIDDEN: dict[str, str] = {}
@@ -42,6 +44,13 @@ def redact(text: str, known: dict[str, str] | None = None) -> str:
 def printable(text: str) -> str:
     """Spells out the characters that a terminal would obey."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
 
 
 def size(count: float) -> str:

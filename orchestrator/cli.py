@@ -41,6 +41,12 @@ def parser() -> argparse.ArgumentParser:
     status.add_argument("--json", action="store_true", help="for programs")
     status.add_argument("--watch", action="store_true", help="show it again on every change, until the run ends")
 
+    report = command("report", "write a run's curves, timeline and incidents as one HTML file", takes="DIR")
+    report.add_argument("--output", "-o", metavar="FILE", type=Path, help="otherwise DIR/report.html")
+
+    monitoring = command("monitoring", "write the Grafana dashboard, the alert rules and a scrape config")
+    monitoring.add_argument("out", metavar="OUT", type=Path, help="a folder")
+
     command("stop", "stop a run so that it can be resumed", takes="DIR")
 
     export = command("export", "write the last committed weights as a Hugging Face folder", takes="DIR")

@@ -1,17 +1,18 @@
 """One function for each command: from its arguments to its exit code."""
 
 import json
+import shutil
 import signal
-import sys
 import time
 from argparse import Namespace
+from pathlib import Path
 
 from health.faults import Refusal
 from orchestrator import folder
 from orchestrator.exits import FINISHED
 from orchestrator.journal import Follower
 from orchestrator.progress import describe_view, say
-from orchestrator.status import ACTIVE, read_view
+from orchestrator.status import read_view
 
 
 def launch(args: Namespace) -> int:
@@ -37,19 +38,36 @@ def resume(args: Namespace) -> int:
 
 def status(args: Namespace) -> int:
     layout = folder.open_folder(args.run_dir)
-    follower, shown = Follower(layout.journal), None
-    while True:
-        view = read_view(layout, follower)
-        if shown != (shown := (view.state, view.phase, view.rollout_id, view.processes, view.incidents[-1:])):
-            if args.json:
-                print(json.dumps(view.to_json()), flush=True)
-            else:
-                if args.watch:
-                    print("\x1b[H\x1b[2J" if sys.stdout.isatty() else "", flush=True)
-                say(describe_view(view))
-        if not args.watch or view.state not in ACTIVE:
-            return FINISHED
-        time.sleep(0.5)
+    if args.watch:
+        from orchestrator.showing.watching import watch
+
+        watch(layout, as_json=args.json)
+    elif args.json:
+        print(json.dumps(read_view(layout).to_json()))
+    else:
+        say(describe_view(read_view(layout)))
+    return FINISHED
+
+
+def report(args: Namespace) -> int:
+    from orchestrator.showing.report import write_report
+
+    layout = folder.open_folder(args.run_dir)
+    say(str(write_report(layout, args.output or layout.root / "report.html")))
+    return FINISHED
+
+
+def monitoring(args: Namespace) -> int:
+    files = sorted((Path(__file__).parent / "showing" / "monitoring").iterdir())
+    for file in (file for file in files if (args.out / file.name).exists()):
+        raise Refusal(f"{args.out / file.name} exists already.")
+    try:
+        args.out.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            say(str(shutil.copyfile(file, args.out / file.name)))
+    except OSError as error:
+        raise Refusal(f"Cannot write into {args.out}: {error.strerror}.") from error
+    return FINISHED
 
 
 def stop(args: Namespace) -> int:

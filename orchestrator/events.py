@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from health.faults import Fault, Incident
 from health.processes import Process
+from health.totals import Totals
 from health.view import Phase
 from workers.data.corpus import Corpus
 from workers.models.source import Model
@@ -142,6 +143,13 @@ class Checkpointed(_Event, frozen=True):
     steps: int
 
 
+class Metered(_Event, frozen=True):
+    """What an actor has counted since its birth."""
+
+    owner: str
+    totals: Totals
+
+
 class Replaying(_Event, frozen=True):
     """The trainers are taking this many committed steps again."""
 
@@ -202,6 +210,7 @@ Event = (
     | Attempted
     | Progressed
     | Checkpointed
+    | Metered
     | Replaying
     | Replayed
     | Saved

@@ -17,7 +17,7 @@ from health.probes import TICK, ticks
 from health.processes import Process
 from health.stacks import read_stacks
 from orchestrator import actors, placement
-from orchestrator.events import Staffed
+from orchestrator.events import Metered, Staffed
 from orchestrator.journal import Journal
 from orchestrator.placement import Demand
 from orchestrator.troubles import Interrupted, Trouble, settled
@@ -31,6 +31,7 @@ T = TypeVar("T")
 _REMEMBERED_NOTICES = 10_000
 _ERRAND_SECONDS = 3.0
 _FOR_A_STOP_TO_COME = 1.0
+_METER_SECONDS = 5.0
 
 
 class Role(NamedTuple):
@@ -161,8 +162,10 @@ class Fleet:
 
     async def keep_watch(self) -> None:
         watch = Watch(self._context.health)
-        while True:
+        for tick in itertools.count():
             await asyncio.sleep(TICK)
+            if tick % ticks(_METER_SECONDS) == 0:
+                self._meter(self.workers.values())
             for trouble in watch.tick(list(self.workers.values())):
                 self.complain(trouble)
             for worker in [worker for worker in self.workers.values() if not worker.processes]:
@@ -178,6 +181,7 @@ class Fleet:
         """Ends the processes, an actor with all of its children, and sees them gone where that can be seen."""
         pairs = [(process, owner) for process in doomed if (owner := self.owner(process))]
         leaving = {owner for process, owner in pairs if process == owner.identity}
+        self._meter(leaving)
         for worker in leaving:
             self._forget(worker)
         await asyncio.gather(
@@ -189,6 +193,7 @@ class Fleet:
 
     async def disband(self) -> None:
         reason = Fault("preemption", "the run has ended")
+        self._meter(self.workers.values())
         for agents in (False, True):  # The agents are needed to see the others gone.
             leaving = [worker for worker in self.workers.values() if (worker.role == "agent") == agents]
             for worker in leaving:
@@ -200,6 +205,12 @@ class Fleet:
         machines = {process.machine for process in everyone if not process.is_local}
         asked = [self._on_machine(m, lambda w: w.invoke("stacks", everyone)) for m in machines]
         return "".join(filter(None, await asyncio.gather(read_stacks(everyone), *asked)))
+
+    def _meter(self, workers: Iterable[Worker]) -> None:
+        known = self._journal.state.accounts.meters
+        counted = {worker.name: worker.pulse.totals for worker in workers if worker.pulse}
+        if news := [Metered(name, totals) for name, totals in counted.items() if totals != known.get(name, {})]:
+            self._journal.append(*news, durable=False)
 
     def _missing(self, role: str) -> set[int]:
         return set(range(self._demands[role].workers)) - {worker.index for worker in self.of(role)}

@@ -6,6 +6,7 @@ later lies past the length at which the successor sealed it.
 """
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -78,14 +79,16 @@ def _chain(folder: Path, after: int = 0, before: float = float("inf")) -> Iterat
             before = found[0].predecessor + 1
 
 
-def history(folder: Path) -> Iterator[Entry]:
-    """Every entry that counts, from the run's first."""
+def history(folder: Path, *only: type[Event]) -> Iterator[Entry]:
+    """Every entry that counts, from the run's first; or much more quickly, `only` those with such an event."""
     spans: list[tuple[Path, int, int | None]] = []
     stop = None
     for number, header, start in _chain(folder):
         spans.append((_path(folder, number), start, stop))
         stop = header.sealed_at
-    return (entry for span in reversed(spans) for entry, _ in _entries(*span))
+    wanted = re.compile("|".join(f'"event":"{kind.__name__}"' for kind in only).encode())
+    bodies = (body for span in reversed(spans) for body, _ in _lines(*span))
+    return (msgspec.json.decode(body, type=Entry) for body in bodies if wanted.search(body))
 
 
 class Follower:

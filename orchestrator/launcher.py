@@ -10,21 +10,28 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from health import metrics, processes
-from health.config import MetricsConfig
+from health import processes
+from health.config import HealthConfig, MetricsConfig
+from health.endpoint import Endpoint
 from health.faults import Action, Fault, Incident, Refusal
 from health.limits import raise_descriptor_limit
+from health.metrics import Sources
+from health.processes import Process, Vitals
+from health.view import ACTIVE
 from orchestrator import events, folder, metrics_file
 from orchestrator.exits import FAILED, FINISHED, STOPPED
 from orchestrator.journal import Follower
 from orchestrator.link import Ending
 from orchestrator.progress import Progress, say
+from orchestrator.showing import webhook
+from orchestrator.showing.trackers import Trackers
 from orchestrator.state import State
-from orchestrator.status import ACTIVE, read_view
+from orchestrator.status import read_view
 from workers.forking.keeper import POLITE_SIGNALS
 from workers.layout import scratch_of
 
 _POLL = 0.1
+_FAREWELL_SECONDS = 80.0
 
 
 def launch(run_dir: Path, make: Callable[[folder.Claim, folder.Holder], "Launcher"]) -> int:
@@ -52,6 +59,9 @@ def _remove_scratch(launch: str) -> None:
 
 
 class Launcher(abc.ABC):
+    _health: HealthConfig
+    _owns_the_terminal = True
+
     def __init__(self, claim: folder.Claim, holder: folder.Holder) -> None:
         self._layout, self._id, self._identity = claim.layout, holder.launch, holder.process
         self._before = Follower(self._layout.journal).state
@@ -84,10 +94,13 @@ class Launcher(abc.ABC):
             more = "--num-rollout" if before.wrapping else "rollout.num_rollout"
             say(f"{self._layout.root} is finished: {before.steps} rollouts. A larger {more} extends it.")
             return FINISHED
-        with Progress(self._layout) as progress:
+        with Progress(self._layout, screen=self._owns_the_terminal) as progress:
             ending = asyncio.run(self._main())
             self._conclude(ending)
         progress.show_ending(finished=ending.finished, fault=ending.fault)
+        if self._admitted:
+            with contextlib.suppress(KeyboardInterrupt, OSError, Refusal):
+                self._announce()
         return FINISHED if ending.finished else FAILED if ending.fault else STOPPED
 
     async def _main(self) -> Ending:
@@ -102,11 +115,28 @@ class Launcher(abc.ABC):
         finally:
             await self._close()
             chores.cancel()
+        if self._admitted:
+            await self._trackers.finish(self._time_to_spare)
         await asyncio.to_thread(processes.kill_descendants)
         return ending
 
-    def _serve_metrics(self, config: MetricsConfig) -> None:
-        self._metrics_url = metrics.serve(config, lambda: read_view(self._layout))
+    @property
+    def _time_to_spare(self) -> float:
+        """For each of the things that can be left undone at the end."""
+        return self._health.grace_period / 8 if self._stop.is_set() else _FAREWELL_SECONDS
+
+    def _serve_metrics(
+        self, config: MetricsConfig, disk: Path, remote: Callable[[], dict[Process, Vitals]] = dict
+    ) -> None:
+        self._trackers = Trackers(self._layout, config)
+        self._endpoint = Endpoint(config, Sources(lambda: read_view(self._layout), remote, disk))
+
+    def _announce(self) -> None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        webhook.tell(self._layout, read_view(self._layout), min(10.0, self._time_to_spare))
+        if self._endpoint.is_scraped and not self._stop_signal:
+            say("Waiting for Prometheus to see that.")
+            self._endpoint.wait_for_a_scrape(20.0 if self._stop.is_set() else _FAREWELL_SECONDS)
 
     def _begin(self, plan: events.Event, *consequences: events.Event) -> None:
         """From here on the launch has begun, and is no longer refused."""
@@ -116,9 +146,10 @@ class Launcher(abc.ABC):
         vanished = self._before.status in ACTIVE
         cause = "it vanished without ending the run, as on SIGKILL"
         news = [self._preemption(cause, self._before, "restart everything")] if vanished else []
-        self._record(*news, plan, events.Launched(self._id, self._metrics_url), *consequences)
+        self._record(*news, plan, events.Launched(self._id, self._endpoint.url), *consequences)
         self._admitted = True
         self._claim.keep()
+        self._trackers.start()
 
     def _preemption(self, cause: str, state: State, action: Action) -> events.Noticed:
         fault = Fault("preemption", cause).of(self._identity)

@@ -41,14 +41,18 @@ def rebuild(layout: Layout) -> None:
 def rows_of(layout: Layout) -> list[dict[str, float]]:
     rows: list[dict[str, float]] = []
     for event in (event for entry in history(layout.journal) for event in entry.events):
-        if isinstance(event, events.Committed | events.Progressed):
-            cut_back(rows, event.metrics["rollout_id"])
-            rows.append(event.metrics)
-        elif isinstance(event, events.Evaluated) and rows:
-            rows[-1] = rows[-1] | event.metrics
-        elif isinstance(event, events.Rewound | events.Attempted):
-            cut_back(rows, event.steps)
+        apply(rows, event)
     return rows
+
+
+def apply(rows: list[dict[str, float]], event: events.Event) -> None:
+    if isinstance(event, events.Committed | events.Progressed):
+        cut_back(rows, event.metrics["rollout_id"])
+        rows.append(event.metrics)
+    elif isinstance(event, events.Evaluated) and rows:
+        rows[-1] = rows[-1] | event.metrics
+    elif isinstance(event, events.Rewound | events.Attempted):
+        cut_back(rows, event.steps)
 
 
 def cut_back(rows: list[dict[str, float]], rollout_id: float) -> list[dict[str, float]]:

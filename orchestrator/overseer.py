@@ -16,7 +16,7 @@ from health.config import HealthConfig
 from health.diagnosis import log_tail, of_exception, of_exit
 from health.faults import Fault, Incident
 from health.probes import TICK, FreezeWatch, ticks, within
-from health.processes import Process
+from health.processes import Process, Vitals
 from health.stacks import read_stacks
 from orchestrator import events, folder, link
 from orchestrator.cluster import Cluster
@@ -43,6 +43,8 @@ class Overseer:
         self._link: tuple[asyncio.StreamWriter, asyncio.Task[Ending]] | None = None
         self._log_offset = self._silent = 0
         self._spared: str | None = None
+        self.vitals: dict[Process, Vitals] = {}
+        """Of the processes on other machines."""
 
     def record(self, *news: Event) -> None:
         """Through the supervisor while there is one, since writing here would fence it."""
@@ -150,10 +152,11 @@ class Overseer:
         self._link = writer, asyncio.create_task(self._listen(reader))
 
     async def _listen(self, reader: asyncio.StreamReader) -> Ending:
-        while message := await wire.read(reader):
+        while (message := await wire.read(reader)) is not None:
             self._silent = 0
             if isinstance(message, Ending):
                 return message
+            self.vitals = message
         raise self._trouble_with_supervisor()
 
     async def _watch(self) -> Ending:
@@ -168,8 +171,7 @@ class Overseer:
                 raise TroubleError(Trouble(frozen(process, self._health)))
             self._silent = self._silent + 1 if supervisor else 0
             if self._silent >= ticks(self._health.stall_timeout):
-                cause = f"stuck: it has not answered for {self._health.stall_timeout:g} s"
-                raise TroubleError(Trouble(hang(supervisor[0], cause)))
+                raise TroubleError(Trouble(hang(supervisor[0], "stuck: it has not answered", self._silent * TICK)))
             unanswered = 0 if await self._cluster.head_answers() else unanswered + 1
             if unanswered >= 3:
                 raise self._head_lost()

@@ -7,11 +7,11 @@ import sys
 import textwrap
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TextIO
 
 from health.faults import Fault, Incident, Refusal
-from health.text import printable, redact
+from health.text import duration, printable, redact
 from health.view import RunView
 from orchestrator import events
 from orchestrator.journal import Follower
@@ -29,12 +29,17 @@ _FIGURES = {
 _LEFT_OUT = {"rollout/filtered": "filtered", "rollout/too_long": "too long"}
 
 
+_above_the_screen: list[Callable[[str], None]] = []
+
+
 def say(text: str, stream: TextIO | None = None) -> None:
     """A closed pipe or a full disk under the output does not end a run."""
-    stream = stream or sys.stdout
+    stream, text = stream or sys.stdout, printable(redact(text))
     with contextlib.suppress(OSError, AttributeError):
+        for show in _above_the_screen:
+            return show(text)
         stream.flush()
-        os.write(stream.fileno(), f"{printable(redact(text))}\n".encode())
+        os.write(stream.fileno(), f"{text}\n".encode())
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -71,6 +76,8 @@ def describe_view(view: RunView) -> str:
     ]
     if "rollout/raw_reward" in view.last_metrics:
         rows.append(("reward", f"{view.last_metrics['rollout/raw_reward']:.3f}"))
+    if view.seconds_left is not None:
+        rows.append(("time left", duration(view.seconds_left)))
     if view.metrics_url:
         rows.append(("metrics", view.metrics_url))
     parts = [table(rows)]
@@ -88,6 +95,27 @@ def describe_view(view: RunView) -> str:
     return "\n\n".join(parts)
 
 
+def one_line(view: RunView) -> str:
+    parts = [view.state + (f" ({view.phase})" if view.phase else ""), f"{view.trained} of {view.num_rollout or '?'}"]
+    if "rollout/raw_reward" in view.last_metrics:
+        parts.append(f"reward {view.last_metrics['rollout/raw_reward']:.3f}")
+    parts += [f"goodput {view.goodput:.0%}", f"incidents {sum(view.fault_counts.values())}"]
+    return "  ".join(parts + [f"{duration(view.seconds_left or 0)} left"] * bool(view.seconds_left))
+
+
+def incident_line(incident: Incident) -> str:
+    fault, why = incident.fault, f" ({incident.reason})" if incident.reason else ""
+    return f"! {fault.where}: {fault.kind}: {fault.cause} -> {incident.action}{why}"
+
+
+def clock(at: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(at))
+
+
+def is_a_terminal() -> bool:
+    return sys.stdout is not None and sys.stdout.isatty() and os.environ.get("TERM", "dumb") != "dumb"
+
+
 def _scores(metrics: dict[str, float]) -> Iterator[str]:
     for key in (key.removesuffix("-truncated_ratio") for key in metrics if key.endswith("-truncated_ratio")):
         passes = [name for name in metrics if name.startswith(f"{key}-pass@")]
@@ -97,8 +125,10 @@ def _scores(metrics: dict[str, float]) -> Iterator[str]:
 class Progress:
     """Follows the journal in a thread of its own, so that an output which nobody reads holds up nothing else."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, *, screen: bool) -> None:
+        """With `screen`, a terminal also gets a panel below the lines."""
         self._layout, self._follower = layout, Follower(layout.journal)
+        self._screen = screen and is_a_terminal()
         self._broken_at: float | None = None
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="progress", daemon=True)
@@ -112,14 +142,28 @@ class Progress:
         self._thread.join()
 
     def _follow(self) -> None:
+        if not self._screen:
+            return self._print_lines(lambda: None)
+        from orchestrator.showing.screen import Screen
+
+        with contextlib.suppress(OSError), Screen(stays=False) as screen:
+            own = Follower(self._layout.journal)
+            _above_the_screen.append(screen.say)
+            try:
+                self._print_lines(lambda: screen.show(read_view(self._layout, own)) if screen.is_stale else None)
+            finally:
+                _above_the_screen.clear()
+
+    def _print_lines(self, between: Callable[[], None]) -> None:
         done = False
         while not done:
             done = self._done.wait(0.05)
             with contextlib.suppress(OSError, Refusal):
+                between()
                 for entry in self._follower.poll():
                     for line in (line for event in entry.events for line in self._lines(event, entry.time)):
                         mark = "[slime-run] " if self._follower.state.wrapping else ""
-                        say(f"{mark}{time.strftime('%H:%M:%S', time.localtime(entry.time))}  {line}")
+                        say(f"{mark}{clock(entry.time)}  {line}")
 
     def show_ending(self, *, finished: bool, fault: Fault | None) -> None:
         view, resume = read_view(self._layout), f"slime-run resume {shlex.quote(str(self._layout.root))}"
@@ -166,8 +210,7 @@ class Progress:
             case events.Noticed(incident=incident):
                 if incident.charged and not incident.recovered_at:
                     self._broken_at = self._broken_at or incident.detected_at
-                fault, why = incident.fault, f" ({incident.reason})" if incident.reason else ""
-                yield f"! {fault.where}: {fault.kind}: {fault.cause} -> {incident.action}{why}"
+                yield incident_line(incident)
             case events.Recovered() if self._broken_at:
                 yield f"recovered in {at - self._broken_at:.1f} s"
                 self._broken_at = None

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from health import view
 from health.faults import Fault, Incident
 from health.processes import Process
 from orchestrator import events
+from orchestrator.accounts import Accounts
 from orchestrator.events import Event, Job, Plan, Step
 from workers.samples import Batch, Shard, WeightVersion
 from workers.trainers.messages import Checkpoint
@@ -71,6 +72,7 @@ class State(Struct):
     disturbed: bool = False
     calm_steps: int = 0
     calm_seconds: float = 0.0
+    accounts: Accounts = field(default_factory=Accounts)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -144,6 +146,7 @@ class State(Struct):
         return min(seconds, typical) if self.disturbed else seconds
 
     def apply(self, event: Event, time: float) -> None:
+        self.accounts.note(event, time, self)
         match event:
             case events.Planned():
                 self.plan = event.plan

@@ -1,14 +1,13 @@
 """A run as its journal and its lock show it, whether it is live or not."""
 
+import statistics
 import time
 
-from health.view import RunView
+from health.view import ACTIVE, RunView
 from orchestrator.folder import is_locked, read_holder
 from orchestrator.journal import Follower
 from orchestrator.state import State
 from workers.layout import Layout
-
-ACTIVE = ("starting", "running", "recovering")
 
 
 def read_view(layout: Layout, follower: Follower | None = None) -> RunView:
@@ -27,14 +26,18 @@ def read_view(layout: Layout, follower: Follower | None = None) -> RunView:
         status, staff = "starting", [holder.process] if holder else []
     elif status in ACTIVE and not live:
         status = "stopped"
-    elif status in ACTIVE and any(i.charged and not i.recovered_at and i.action != "stop" for i in state.incidents):
+    elif status in ACTIVE and any(incident.is_open for incident in state.incidents):
         status = "recovering"
     active = status in ACTIVE and not preparing
+    planned, paces = (
+        state.settings.get("rollout.num_rollout", 0),
+        [p.seconds for p in state.accounts.trend if p.seconds > 0],
+    )
     return RunView(
         state=status,
         phase=state.phase if active else None,
         rollout_id=state.steps - 1 if state.steps else None,
-        num_rollout=state.settings.get("rollout.num_rollout", 0),
+        num_rollout=planned,
         goodput=goodput(state, time.time() if active else None),
         exact=state.exact and (state.settings.get("deterministic", True) or not state.incidents),
         metrics_url=state.launch.metrics_url if state.launch and active else None,
@@ -47,6 +50,11 @@ def read_view(layout: Layout, follower: Follower | None = None) -> RunView:
         fault_counts=state.fault_counts,
         diagnosis=None if preparing else state.diagnosis,
         warning=state.warning or None,
+        seconds_left=max(0, planned - state.steps) * statistics.fmean(paces) if paces and planned and active else None,
+        progress_time=state.accounts.moved_at,
+        start_time=state.began_at,
+        trend=state.accounts.trend,
+        totals=state.accounts.totals,
     )
 
 

@@ -165,11 +165,12 @@ class Supervisor:
         tools = any(task.rollout.custom_generate_function for task in config.tasks) * config.rollout.tool_timeout
         watch = StallWatch(health.startup_timeout + health.capacity_timeout + 4 * (config.reward.timeout + tools))
         while True:
+            heard = [worker for worker in self._fleet.workers.values() if worker.pulse and worker.silent < 4]
+            vitals = {process: own for w in heard if w.pulse for process, own in w.pulse.vitals.items()}
+            self._trends.observe({process: own.memory for process, own in vitals.items()})
             if not writer.is_closing():
-                writer.write(wire.frame(True))
+                writer.write(wire.frame({process: own for process, own in vitals.items() if not process.is_local}))
             await asyncio.sleep(TICK)
-            for worker in self._fleet.workers.values():
-                self._trends.observe(worker.pulse.memory if worker.pulse else {})
             busy = [w.pulse.progress for w in self._fleet.workers.values() if w.pulse and w.role != "engine_actor"]
             if watch.tick((busy, self._journal.state.last_at), busy=True):
                 raise FaultError(Fault("hang", f"nothing in the run has moved for {watch.seconds:g} s"))

@@ -37,6 +37,7 @@ class Training(launcher.Launcher):
         self._plan = planning.make_plan(intent, self._before, self._layout.data)
         self._config = planning.config_of(self._plan)
         planning.check_length(self._config.rollout.num_rollout, self._before, command.rewind_to)
+        self._health = self._config.health
         self._cluster = Cluster(self._id, self._plan.address, self._layout, self._config.health)
         self._overseer = Overseer(self._id, self._layout, self._config.health, self._cluster)
 
@@ -57,7 +58,7 @@ class Training(launcher.Launcher):
         config, layout = self._config, self._layout
         self._findings = check_node(preflight.make_survey(layout, config))
         preflight.refuse_failures(self._findings)
-        self._serve_metrics(config.metrics)
+        self._serve_metrics(config.metrics, layout.root, lambda: self._overseer.vitals)
         await self._cluster.require_head()
         if self._before.plan is None:  # From here on, `resume` knows what to do.
             self._claim.mark()

@@ -63,15 +63,15 @@ def settled(notice: Notice, state: State, launch: str) -> Noticed:
     )
 
 
-def hang(process: Process, cause: str, needs: Action | None = None) -> Notice:
-    fault = of_hang(cause).of(process)
+def hang(process: Process, what: str, seconds: float, detail: str = "", needs: Action | None = None) -> Notice:
+    fault = of_hang(what, seconds, detail).of(process)
     return Notice(fault, process, needs=needs, id=f"hang/{process.machine}/{process.pid}/{process.started}")
 
 
 def frozen(process: Process, config: HealthConfig, whole: Process | None = None) -> Notice:
     """`whole` is the server that it is a part of."""
     who = "it" if whole in (None, process) else f"its {process.role}"
-    return hang(whole or process, f"frozen: {who} has not run for {config.frozen_timeout:g} s")
+    return hang(whole or process, f"frozen: {who} has not run", config.frozen_timeout)
 
 
 def save_stacks(layout: Layout, culprit: Process, stacks: str) -> str | None:

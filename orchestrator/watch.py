@@ -57,11 +57,11 @@ class Watch:
                     Fault("crash", f"its node was lost: no connection to it for {seconds:g} s (ActorUnavailableError)")
                 )
             elif worker.identity.machine in lost:
-                yield hang(worker.identity, f"its node has not answered for {seconds:g} s")
+                yield hang(worker.identity, "its node has not answered", seconds)
             elif worker.cut and worker.silent >= patience:
-                yield hang(worker.identity, f"it has been unreachable for {seconds:g} s (ActorUnavailableError)")
+                yield hang(worker.identity, "it has been unreachable", seconds, " (ActorUnavailableError)")
             elif worker.silent >= ticks(config.stall_timeout if worker.pulse else config.startup_timeout):
-                yield hang(worker.identity, f"stuck: it has not answered for {seconds:g} s")
+                yield hang(worker.identity, "stuck: it has not answered", seconds)
 
     def _stalled(self, key: tuple[str, int], team: list[Worker]) -> Iterator[Trouble]:
         """A team is stuck if none of it moves. Those who wait for the others are not to blame."""
@@ -71,11 +71,11 @@ class Watch:
         loose = self._config.startup_timeout if "starting" in activities else None
         heard = all(worker.silent < 4 for worker in team)  # Silence has its own deadline.
         if watch.tick([p.progress for p in pulses], busy=heard and bool(activities - {"idle"}), loose=loose):
-            cause = f"stuck: it has made no progress for {watch.seconds:g} s"
+            seconds = watch.seconds
             watch.reset()
             culprits = [pulse.suspect for pulse in pulses if pulse.activity in ("working", "starting")]
             if not culprits:
-                cause = f"its ranks have waited for one another for {self._config.stall_timeout:g} s or more"
+                what = "its ranks have waited for one another"
                 absent = next((pulse for pulse in pulses if pulse.activity == "idle"), pulses[0])
-                yield Trouble(hang(absent.processes[-1], cause, "restart group"))
-            yield from (Trouble(hang(process, cause)) for process in culprits)
+                yield Trouble(hang(absent.processes[-1], what, seconds, needs="restart group"))
+            yield from (Trouble(hang(process, "stuck: it has made no progress", seconds)) for process in culprits)

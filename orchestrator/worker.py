@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 import tenacity
+from msgspec import structs
 from ray.exceptions import RayError, RayTaskError
 
 from health.diagnosis import of_exception
@@ -42,7 +43,7 @@ class Worker:
         """Ticks since it last answered."""
         self.cut: tuple[RayError, float] | None = None
         self.hosted = asyncio.Event()
-        self._employer = employer
+        self._employer, self._heard_at = employer, time.monotonic()
 
     @staticmethod
     def make_name(launch: str, role: str, index: int, seat: str = "") -> str:
@@ -85,6 +86,7 @@ class Worker:
     def blame(self, fault: Fault, why: str = "died") -> None:
         """However many calls see the same thing, it is one fault. The death of one that was ended is none."""
         if self.name in self._employer.workers:
+            fault = structs.replace(fault, silent_for=time.monotonic() - self._heard_at)
             self._employer.report(Notice(fault.of(self.identity), self.identity, id=f"{self.name}/{why}"))
 
     def died(self, error: RayError | None = None) -> None:
@@ -109,7 +111,7 @@ class Worker:
         except RayError as error:
             self.died(error)
             raise Interrupted from error
-        self.silent = 0
+        self.silent, self._heard_at = 0, time.monotonic()
         if cut and cut is self.cut:  # Asked after the cut, and answered: that was the probe.
             self.cut = None
             fault = Fault("connection", f"ActorUnavailableError, but it answers a probe: {_first_line(cut[0])}")

@@ -16,8 +16,9 @@ from health import processes
 from health.diagnosis import of_exception
 from health.faults import Action, Fault, Fenced
 from health.probes import TICK, FreezeWatch, Sighting, ticks
-from health.processes import Process
+from health.processes import Process, Vitals
 from health.stacks import read_stacks
+from health.totals import Totals
 from workers.context import Context
 from workers.forking import spare
 from workers.forking.child import Child, ChildFailed, ChildGone
@@ -51,7 +52,9 @@ class Pulse(Struct, frozen=True):
     suspect: Process
     """Who is to blame if `progress` stands still."""
     sighting: Sighting
-    memory: dict[Process, int]
+    vitals: dict[Process, Vitals]
+    totals: Totals
+    """Since its birth."""
 
 
 class Reply(Struct, frozen=True):
@@ -74,6 +77,7 @@ class Shell:
         self.identity, self.context, self.address = identity, context, address
         self.children: dict[Process, Child] = {}
         self.progress = 0
+        self.totals: Totals = {}
         self._turn = (0, 0)
         self._serials = itertools.count(1)
         self._notices: dict[str, Notice] = {}
@@ -82,7 +86,7 @@ class Shell:
         self._calls: collections.OrderedDict[int, asyncio.Task[tuple[Any, bool]]] = collections.OrderedDict()
         self._watched: list[Process] = []
         self._sighting = Sighting()
-        self._memory: dict[Process, int] = {}
+        self._vitals: dict[Process, Vitals] = {}
         self._unheard = 0
         self._ticker = asyncio.create_task(self._tick())
 
@@ -196,7 +200,9 @@ class Shell:
         progress = self.progress + sum(child.progress for child in self.children.values())
         notices = list(self._notices.values())
         serial, roster = next(self._serials), self.roster()
-        return Pulse(serial, roster, notices, progress, *self.activity(), self._sighting, self._memory)
+        return Pulse(
+            serial, roster, notices, progress, *self.activity(), self._sighting, self._vitals, dict(self.totals)
+        )
 
     async def _tick(self) -> None:
         watch = FreezeWatch(self.context.health.frozen_timeout)
@@ -204,5 +210,5 @@ class Shell:
             await asyncio.sleep(TICK)
             self._unheard += 1
             self._sighting = watch.tick(self._watched)
-            self._memory = {process: processes.resident_bytes(process.pid) for process in self.roster()}
+            self._vitals = processes.vitals(self.roster())
         os._exit(0)  # No supervisor has asked for a long time: give the hardware back.

@@ -77,13 +77,13 @@ class Attempt:
                 p for p in self.crew if p.role in ("driver", "rollout", "trainer") or not self._dialect.heals_engines
             ]
             for process in eyes.tick(watched).frozen:
-                cause = f"frozen: {self.crew[process]}, pid {process.pid}, has not run for {health.frozen_timeout:g} s"
-                return of_hang(cause).of(process)
+                what = f"frozen: {self.crew[process]}, pid {process.pid}, has not run"
+                return of_hang(what, health.frozen_timeout).of(process)
             # How long its start, a save or an evaluation takes says nothing about its rollouts.
             slow = not self.rollouts or self.phase in ("checkpoint", "eval")
             stalled = pace.tick((self, self._signs), busy=True, loose=health.startup_timeout if slow else None)
             if stalled and pace.seconds >= patience():
-                return of_hang(f"stalled: it has shown no progress for {pace.seconds:g} s").of(self.child.process)
+                return of_hang("stalled: it has shown no progress", pace.seconds).of(self.child.process)
         return self._verdict.result() if self._verdict.done() else None
 
     def condemn(self, fault: Fault) -> None:

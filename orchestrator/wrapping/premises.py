@@ -102,7 +102,7 @@ class Premises:
         python = ray.python if os.access(ray.python, os.X_OK) else sys.executable
         env = {name: value for name, value in os.environ.items() if name not in (_JOB_CONFIG, _HOOK)}
         env["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])
-        command = python, _INSIDE / "janitor.py", ray.address, self._tag, errand, *silent
+        command = python, str(_INSIDE / "janitor.py"), ray.address, self._tag, errand, *silent
         pipe = asyncio.subprocess.PIPE
         janitor = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe, env=env, cwd="/")
         try:

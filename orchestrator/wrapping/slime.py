@@ -52,6 +52,7 @@ class Slime(Dialect):
             background="async_save" in self._flags,
         )
         self._resumed = False
+        self._samples = (self._number("rollout_batch_size") or 0) * (self._number("n_samples_per_prompt") or 1)
 
     def resume(self, job: Job, *, first: bool, known: int, below: int | None) -> Resume:
         saves, attic = self._saves, Attic(self._saves.root)
@@ -103,6 +104,8 @@ class Slime(Dialect):
         if what in ("step", "eval", "passrate"):
             return News(sign, "train" if what == "step" else None, metrics=metrics if what == "step" else {})
         generated = what == "perf" and any(name.startswith(("rollout/", "perf/rollout_time")) for name in metrics)
+        if generated and "rollout/response_len/mean" in metrics:
+            metrics["rollout/tokens"] = metrics["rollout/response_len/mean"] * self._samples
         if what == "perf" and (self._generates_only or not generated):
             return News(sign, "generate", number, number, metrics)
         # In case its trainer's line is missed. That may also be relayed after the next rollout's.

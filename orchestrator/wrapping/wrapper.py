@@ -62,6 +62,8 @@ def wrap(
 
 
 class Wrapper(launcher.Launcher):
+    _owns_the_terminal = False
+
     def __init__(
         self, dialect: Dialect, settings: Settings, keep: int | None, claim: folder.Claim, holder: folder.Holder
     ) -> None:
@@ -113,7 +115,7 @@ class Wrapper(launcher.Launcher):
             self._state.apply(event, time.time())
 
     async def _work(self) -> Ending:
-        self._serve_metrics(self._metrics)
+        self._serve_metrics(self._metrics, Path(self._job.saves_to or self._layout.root))
         await self._premises.sweep()  # What a launcher that was killed has left. Its cluster may be gone for good.
         self._premises.forget_ray()
         below: int | None = None

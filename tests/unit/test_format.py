@@ -53,6 +53,7 @@ def test_format_2_opens_whole(tmp_path):
     assert (view.rollout_id, view.last_metrics["eval/aime"], view.warning) == (2, 0.5, "every reward is the same")
     assert (state.frontier, state.evaluated, state.exported) == ((4, 8, 3), True, 3)
     assert (state.history[-1].lesson.rates, planning.config_of(state.plan).rollout.ahead) == ((1e-6, 2e-6), True)
+    assert (view.totals["tokens"], view.trend[-1].rollout_id) == (9, 2)
     kept, dropped = read_groups(layout, state.batch.shards)
     assert (kept.completions[0].trainable, dropped.filtered) == ([0], "equal rewards")
     assert attributes.unpack(kept.completions[0].attributes) == {"calls": {1: (2,)}}
@@ -64,7 +65,9 @@ def test_a_wrapped_jobs_folder_of_format_2_opens_whole(tmp_path):
     layout = open_folder(shutil.copytree(DATA / "format-2-wrap", tmp_path / "run"))
     view = read_view(layout)
     assert (view.state, view.rollout_id, view.num_rollout, view.checkpoint) == ("stopped", 0, 9, 0)
-    assert [(incident.action, incident.lost) for incident in view.incidents] == [("restart job", "the optimizer's state")]
+    assert [(incident.action, incident.lost) for incident in view.incidents] == [
+        ("restart job", "the optimizer's state")
+    ]
     assert [row["rollout_id"] for row in metrics_file.rows_of(layout)] == [0]
 
 

@@ -154,9 +154,9 @@ class ForeignHost(Shell, abc.ABC):
                     return task.result()
         finally:
             task.cancel()
-        cause = f"stuck: it has made no progress for {watch.seconds:g} s"
+        fault = of_hang("stuck: it has made no progress", watch.seconds)
         watch.reset()
-        raise FaultError(of_hang(cause))
+        raise FaultError(fault)
 
     async def _probe_forever(self) -> None:
         try:

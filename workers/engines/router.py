@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 import tenacity
 from msgspec import structs
 
+from health import totals
 from health.diagnosis import of_exception
 from health.faults import Fault, FaultError
 from health.limits import spare_descriptors
@@ -142,6 +143,7 @@ class Router:
                 async for chunk in chunks:
                     route.chunks += 1
                     self._shell.progress += len(chunk.tokens)
+                    totals.add(self._shell.totals, "tokens", len(chunk.tokens))
                     result.extend(chunk)
                     if stops and (end := stops.find(result.tokens)):
                         tokens, log_probs = result.tokens[:end], result.log_probs[:end]
@@ -152,6 +154,7 @@ class Router:
                         result.tokens, result.log_probs, result.finish = tokens, log_probs, "stop"
         except (*FAILURES, TimeoutError) as error:
             status = error.status if isinstance(error, EngineError) else None
+            totals.add(self._shell.totals, f"errors/{route.endpoint.process.index}")
             # Some servers say only at the end which weights served, and someone else's may have restarted.
             if result.finish is None and (status == WRONG_WEIGHTS or route.endpoint.external):
                 del result.tokens[kept:], result.log_probs[kept:]
@@ -164,6 +167,8 @@ class Router:
             rounds = _FAILED_ROUNDS * (5 if route.endpoint.external else 1)
             self._note_failure(route, error, persistent=failures[route.endpoint] % rounds == 0)
             raise
+        totals.observe(self._shell.totals, "latency", time.monotonic() - began)
+        totals.add(self._shell.totals, f"errors/{route.endpoint.process.index}", 0)
         # Only now is it known that the engine lives. Had it died, its death would be the incident.
         if route.unreported and began > route.failed_at:
             self._shell.post(route.unreported)
