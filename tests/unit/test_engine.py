@@ -22,10 +22,10 @@ from workers.engines.embedded.sampling import sample
 from workers.engines.embedded.scheduler import Scheduler, Sequence
 from workers.engines.embedded.server import Server
 from workers.engines.messages import Chunk, Request, Update
-from workers.models import weights
+from workers.models import attention, weights
 from workers.models.source import ModelFacts, find_model
 
-FAMILIES = sorted(decoders.TILED_FAMILIES | OPTIONS.keys())
+FAMILIES = sorted(attention.PLAIN_FAMILIES | OPTIONS.keys())
 
 
 def publish(config, seed, folder):
@@ -82,7 +82,7 @@ def assert_matches(model, request, result):
 def test_log_probs_match_transformers_before_and_after_an_update(family, tmp_path):
     config = tiny_config(family)
     scheduler = new_scheduler(config)
-    assert isinstance(scheduler._decoder, decoders.TiledDecoder) == (family in decoders.TILED_FAMILIES)
+    assert isinstance(scheduler._decoder, decoders.TiledDecoder) == (family in attention.PLAIN_FAMILIES)
     for seed in (1, 2):
         model, update = publish(config, seed, tmp_path)
         load(scheduler, update)

@@ -16,16 +16,17 @@ from orchestrator.preflight import scratch_layout
 from tests.support.families import tiny_config
 from workers.context import Context
 from workers.forking.inside import owner
-from workers.models import weights
+from workers.models import attention, weights
 from workers.models.exporter import Exporter
 from workers.models.source import ModelFacts, find_model
 from workers.samples import Completion, Group, Status, WeightVersion
 from workers.store import write_shard
 from workers.trainers.advantages import within_group
-from workers.trainers.batching import Example, micro_batches, with_a_gradient
+from workers.trainers.batching import Example, micro_batches, trees, with_a_gradient
 from workers.trainers.config import TrainerConfig
 from workers.trainers.messages import Lesson
 from workers.trainers.schedule import learning_rates
+from workers.trainers.sharing import Tree
 from workers.trainers.snapshot import Slot
 from workers.trainers.torch_rank import TorchRank
 
@@ -74,7 +75,7 @@ def new_rank(home, model, config, slot_count, monkeypatch):
     return rank, slots, scratch_layout(home)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "gemma3_text", "qwen3_moe", "gpt_neox", "opt", "bloom", "mamba"])
+@pytest.mark.parametrize("family", [*sorted(attention.PLAIN_FAMILIES), "gemma2", "qwen3_moe", "opt", "bloom", "mamba"])
 def test_other_architectures_train_and_export(assets, tmp_path, monkeypatch, family):
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(tiny_config(family)).bfloat16().save_pretrained(
@@ -143,6 +144,22 @@ def test_each_example_that_counts_goes_to_one_rank_within_the_budget(shapes, ran
     parts = [part for share in micro_batches(with_a_gradient(batch, TrainerConfig()), ranks, budget) for part in share]
     assert sorted(itertools.chain(*parts)) == sorted(example for example in batch if example.advantage)
     assert all(len(part) == 1 or len(part) * max(len(e.tokens) for e in part) <= budget for part in parts)
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=12)), st.integers(1, 4), st.integers(1, 40))
+def test_a_tree_runs_each_beginning_once_and_gives_every_example_back(texts, ranks, budget):
+    batch = [Example(tokens, range(1, len(tokens)), [], 1.0) for tokens in texts]
+    parts = [part for share in trees(batch, ranks, budget) for part in share]
+    assert [example.tokens for example in itertools.chain(*parts)] == sorted(texts)
+    for part in parts:
+        tree = Tree(part, "cpu")
+        (run,) = tree.flat.inputs
+        assert len(run) == len({tuple(e.tokens[:n]) for e in part for n in range(1, len(e.tokens))})
+        assert len(part) == 1 or len(run) <= budget
+        assert all(
+            run[row].tolist()[: len(e.tokens) - 1] == e.tokens[:-1] for e, row in zip(part, tree.rows, strict=True)
+        )
+        assert tree.rows.flatten()[tree.homes].tolist() == list(range(len(run)))
 
 
 def test_equal_rewards_have_no_advantage_at_all():

@@ -1,12 +1,17 @@
 """From groups to each step's examples, and from those to each rank's micro-batches."""
 
+import itertools
 import math
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from workers.samples import Group
 from workers.trainers.advantages import advantages
 from workers.trainers.config import TrainerConfig
+
+_PADDING = 3
+"""How many times the budget a tree's examples may fill, side by side."""
 
 
 class Example(NamedTuple):
@@ -59,5 +64,26 @@ def micro_batches(batch: list[Example], replicas: int, max_tokens: int) -> list[
         share = shares[lightest]
         if not share or (len(share[-1]) + 1) * len(share[-1][0].tokens) > max_tokens:
             share.append([])
+        share[-1].append(example)
+    return shares
+
+
+def in_common(first: Example, second: Example) -> int:
+    """How many of the tokens that are run they begin with alike."""
+    return len(os.path.commonprefix([first.tokens[:-1], second.tokens[:-1]]))  # type: ignore[type-var]
+
+
+def trees(batch: list[Example], replicas: int, max_tokens: int) -> list[list[list[Example]]]:
+    """As `micro_batches`, where tokens that an example has in common with the one before it cost nothing."""
+    ordered = sorted(batch, key=lambda example: example.tokens)
+    shared = [0, *itertools.starmap(in_common, itertools.pairwise(ordered))]
+    costs = [len(example.tokens) - common for example, common in zip(ordered, shared, strict=False)]
+    shares, spent, whole, size, width = [list[list[Example]]() for _ in range(replicas)], 0, sum(costs), 0, 0
+    for example, cost in zip(ordered, costs, strict=True):
+        share, length = shares[(2 * spent + cost) * replicas // (2 * whole)], len(example.tokens)
+        spent, size, width = spent + cost, size + cost, max(width, length)
+        if not share or size > max_tokens or (len(share[-1]) + 1) * width > _PADDING * max_tokens:
+            share.append([])
+            size = width = length
         share[-1].append(example)
     return shares

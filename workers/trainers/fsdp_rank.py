@@ -46,8 +46,8 @@ class FsdpRank(TorchRank):
         if isinstance(output, torch.Tensor) and output.requires_grad:
             output.register_hook(self._on_progress)
 
-    def _forward(self, inputs: torch.Tensor, head: Any) -> torch.Tensor:
-        output = super()._forward(inputs, head)
+    def _forward(self, inputs: torch.Tensor, head: Any, **more: Any) -> torch.Tensor:
+        output = super()._forward(inputs, head, **more)
         if not torch.is_grad_enabled():  # The root waits for a backward pass to let go of its gathered weights.
             self._model.reshard()
         return output

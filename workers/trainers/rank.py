@@ -38,6 +38,7 @@ class Rank(abc.ABC):
     _moments: Tensors
     _replica: tuple[int, int]
     """Which share of a batch is this rank's, and of how many."""
+    _shares_prompts = False
 
     def __init__(self, context: Context, config: TrainerConfig, temperature: float, rank: int) -> None:
         weights.prepare_torch(context.device, config.threads or 1, deterministic=context.deterministic)
@@ -140,7 +141,7 @@ class Rank(abc.ABC):
                     self._apply(lesson.rates[number - 1])
                 results.append(self._gradient_of(batch, parts))
         metrics = {name: statistics.fmean(each[name] for each, _ in results) for name in results[0][0]}
-        tokens = sum(len(part.examples) * len(part.examples[0].tokens) for parts in steps for part in parts)
+        tokens = sum(self._cost(part.examples) for parts in steps for part in parts)
         return metrics, tokens, time.perf_counter() - began - sum(waited for _, waited in results)
 
     @torch.no_grad()
@@ -163,8 +164,14 @@ class Rank(abc.ABC):
             probe = list(self._context.facts.probe)
             return self._score(batching.probe_example(probe)).tolist() if form.foreign else []
 
+    def _cost(self, examples: list[Example]) -> int:
+        if not self._shares_prompts:
+            return len(examples) * len(examples[0].tokens)
+        return sum(len(each.tokens) for each in examples) - sum(map(batching.in_common, examples, examples[1:]))
+
     def _share_of(self, batch: list[Example], max_tokens: int) -> list[Part]:
-        shares = batching.micro_batches(batching.with_a_gradient(batch, self._config), self._replica[1], max_tokens)
+        cut = batching.trees if self._shares_prompts else batching.micro_batches
+        shares = cut(batching.with_a_gradient(batch, self._config), self._replica[1], max_tokens)
         own = shares[self._replica[0]]
         if self._config.sharded:
             own += [[FILLER]] * (max(1, *map(len, shares)) - len(own))

@@ -1,5 +1,6 @@
 """One rank of the torch trainer, with the whole of any transformers causal model."""
 
+import copy
 import functools
 import math
 from collections.abc import Iterable
@@ -11,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from workers.context import Context
 from workers.forking.inside import owner
-from workers.models import weights
-from workers.trainers import loss
+from workers.models import attention, linear, weights
+from workers.trainers import loss, sharing
 from workers.trainers.batching import Example
 from workers.trainers.config import TrainerConfig
 from workers.trainers.log_probs import cooled, in_chunks, pad, scores_of
@@ -26,6 +27,7 @@ class TorchRank(Rank):
         super().__init__(context, config, temperature, rank)
         self._replica = rank, config.world_size
         self._in_slots = self._device == "cpu" and config.steps_in_place
+        self._shares_prompts = attention.is_plain(self._architecture)
         self._head_is_last: bool | None = None
 
     @torch.no_grad()
@@ -40,6 +42,8 @@ class TorchRank(Rank):
     def _build(self) -> None:
         self._model = self._new_model(self._device)
         self._take(weights.tensors_of(self._model))
+        if self._device == "cpu" and not self._config.bf16:
+            linear.speed_up(self._model)
         sizes = [parameter.numel() for parameter in self._parameters.values()]
         self._gradient = torch.empty(sum(sizes), device=self._device)
         for parameter, part in zip(self._parameters.values(), self._gradient.split(sizes), strict=True):
@@ -47,7 +51,8 @@ class TorchRank(Rank):
             parameter.register_post_accumulate_grad_hook(self._on_progress)
 
     def _new_model(self, device: str) -> Any:
-        model = weights.empty_model(self._architecture, device)
+        options = {"attn_implementation": sharing.ATTENTION} if self._shares_prompts else {}
+        model = weights.empty_model(copy.deepcopy(self._architecture), device, **options)
         for layer in weights.layers_of(model):
             layer.register_forward_hook(self._on_progress)
             if self._config.recompute:  # transformers' own switch works only with dropout on.
@@ -80,7 +85,9 @@ class TorchRank(Rank):
 
     def _scores(self, batch: list[Example], temperature: float) -> torch.Tensor:
         """The output layer is made to score the responses alone, inside the model's own forward pass."""
-        padded, head, fused = pad(batch, self._device), self._model.get_output_embeddings(), self._ends_with_its_head()
+        tree = sharing.Tree(batch, self._device) if self._shares_prompts else None
+        padded = tree.flat if tree else pad(batch, self._device)
+        head, fused = self._model.get_output_embeddings(), self._ends_with_its_head()
 
         def of_logits(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
             with torch.autocast(self._device, enabled=False):
@@ -93,7 +100,7 @@ class TorchRank(Rank):
             rows = padded.predicting(hidden)
             return in_chunks(score, rows, padded.targets, len(head.weight)) if fused else type(head).forward(head, rows)
 
-        output = self._forward(padded.inputs, forward)
+        output = self._forward(padded.inputs, forward, **(tree.arguments if tree else {}))
         return output if fused else of_logits(output, padded.targets)
 
     def _ends_with_its_head(self) -> bool:
@@ -104,10 +111,10 @@ class TorchRank(Rank):
                 self._head_is_last = torch.equal(self._forward(mark.long()[0] * 0, lambda _: mark.clone()), mark)
         return self._head_is_last
 
-    def _forward(self, inputs: torch.Tensor, head: Any) -> torch.Tensor:
+    def _forward(self, inputs: torch.Tensor, head: Any, **more: Any) -> torch.Tensor:
         self._model.get_output_embeddings().forward = head
         with torch.autocast(self._device, torch.bfloat16, enabled=self._config.bf16 and not self._config.sharded):
-            return self._model(input_ids=inputs, use_cache=False).logits
+            return self._model(input_ids=inputs, use_cache=False, **more).logits
 
     def _score(self, example: Example) -> torch.Tensor:
         return self._scores([example], 1.0)[:, 0]

@@ -5,35 +5,16 @@ run alone; decoding always runs `LANES` rows, with a sequence always in the same
 """
 
 import copy
-import types
 from typing import Any, Protocol
 
 import torch
 import transformers
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from workers.engines.messages import LANES
+from workers.models import attention, linear
 from workers.models.weights import empty_model
 
-TILED_FAMILIES = frozenset(
-    [
-        "gemma",
-        "gemma3_text",
-        "gpt2",
-        "gpt_neox",
-        "granite",
-        "llama",
-        "mistral",
-        "olmo2",
-        "phi3",
-        "qwen2",
-        "qwen3",
-        "smollm3",
-    ]
-)
-"""Those in which rows meet nowhere but in plain attention. The tests hold each against transformers' own logits."""
-
-_STATIC_ROPE = {"default", "linear", "llama3", "yarn"}
 _ATTENTION = "slime_run_tiled"
 _GROWTH = 128
 
@@ -52,15 +33,7 @@ class Decoder(Protocol):
 
 
 def make_decoder(config: Any, device: str) -> Decoder:
-    rope = getattr(config, "rope_parameters", None) or {}
-    kinds = [part for part in rope.values() if isinstance(part, dict)] or [rope]
-    plain = all(kind.get("rope_type", "default") in _STATIC_ROPE for kind in kinds)
-    plain &= not getattr(config, "attn_logit_softcapping", None) and not getattr(
-        config, "use_bidirectional_attention", 0
-    )
-    return (
-        TiledDecoder(config, device) if plain and config.model_type in TILED_FAMILIES else SerialDecoder(config, device)
-    )
+    return TiledDecoder(config, device) if attention.is_plain(config) else SerialDecoder(config, device)
 
 
 class _Cache:
@@ -92,13 +65,7 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     if filling is not None:
         filling.layers.append(torch.cat([key, value]))
-        length, visible = query.shape[2], None
-        if sliding_window and length > sliding_window:
-            visible = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - sliding_window)
-        output = scaled_dot_product_attention(
-            query, key, value, visible, is_causal=visible is None, scale=scaling, enable_gqa=True
-        )
-        return output.transpose(1, 2).contiguous(), None
+        return attention.causal(query, key, value, scaling, sliding_window), None
     assert lanes is not None
     # The query heads that share a key head are run as if they were several positions of it.
     queries = query.reshape(LANES, 1, key.shape[1], -1, query.shape[3])
@@ -113,21 +80,12 @@ def _attention(
 transformers.AttentionInterface.register(_ATTENTION, _attention)
 
 
-def _tile_linear(layer: torch.nn.Linear, rows: torch.Tensor) -> torch.Tensor:
-    """For few rows, MKL is about 1.6 times as fast with the weights on the left."""
-    if rows.shape[:2] != (LANES, 1):
-        return linear(rows, layer.weight, layer.bias)
-    product = (layer.weight @ rows.reshape(LANES, -1).t()).t().contiguous().unsqueeze(1)
-    return product if layer.bias is None else product.add_(layer.bias)
-
-
 class TiledDecoder:
     def __init__(self, config: Any, device: str) -> None:
         self.model = empty_model(config, device, attn_implementation=_ATTENTION)
         self._device = device
-        for module in self.model.modules():
-            if device == "cpu" and type(module) is torch.nn.Linear:
-                module.forward = types.MethodType(_tile_linear, module)  # type: ignore[method-assign]
+        if device == "cpu":
+            linear.speed_up(self.model)
 
     def prefill(self, tokens: list[int]) -> tuple[_Cache, torch.Tensor]:
         cache = _Cache([])
@@ -142,13 +100,13 @@ class TiledDecoder:
         logits = self._run([row[-1:] for row in rows], [[len(row) - 1] for row in rows], lanes=lanes)
         return {lane: logits[lane] for lane in tile}
 
-    def _run(self, tokens: list[list[int]], positions: list[list[int]], **attention: Any) -> torch.Tensor:
+    def _run(self, tokens: list[list[int]], positions: list[list[int]], **caches: Any) -> torch.Tensor:
         output = self.model(
             input_ids=torch.tensor(tokens, device=self._device),
             position_ids=torch.tensor(positions, device=self._device),
             use_cache=False,
             logits_to_keep=1,
-            **attention,
+            **caches,
         )
         return output.logits[:, -1].cpu()
 
