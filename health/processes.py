@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
+import gc
 import io
 import os
 import signal
@@ -173,9 +174,15 @@ class _Log(io.TextIOWrapper):
         return len(text)
 
 
+def collect_less_often() -> None:
+    """With thousands of tasks alive, Python's default looks at them all again and again."""
+    gc.set_threshold(50_000)
+
+
 def settle_in(log: Path) -> int:
     """What each process of a run does first. Returns the offset in `log` at which its output begins."""
     raise_descriptor_limit()
+    collect_less_often()
     # On libgomp's default, torch's threads spin for one another so long that busy cores slow a step many times over.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     # Where Yama confines tracing to ancestors, let the node agent read this process's stacks. Users stay apart.

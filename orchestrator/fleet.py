@@ -20,6 +20,7 @@ from orchestrator import actors, placement
 from orchestrator.events import Metered, Staffed
 from orchestrator.journal import Journal
 from orchestrator.placement import Demand
+from orchestrator.roster import Roster
 from orchestrator.troubles import Interrupted, Trouble, settled
 from orchestrator.watch import Watch
 from orchestrator.worker import Worker
@@ -32,6 +33,7 @@ _REMEMBERED_NOTICES = 10_000
 _ERRAND_SECONDS = 3.0
 _FOR_A_STOP_TO_COME = 1.0
 _METER_SECONDS = 5.0
+_PULSES_A_TICK = 64
 
 
 class Role(NamedTuple):
@@ -55,6 +57,7 @@ class Fleet:
         self.troubled = asyncio.Event()
         self.closing = False
         self.workers: dict[str, Worker] = {}
+        self._roster = Roster(self.workers)
         self._context, self._journal, self._demands, self._tasks = context, journal, demands, tasks
         self._roles = roles
         self._attending: dict[str, asyncio.Task[None]] = {}
@@ -73,11 +76,18 @@ class Fleet:
                 self._attend(Worker(self, name, handle, staff.get(name, [])))
         for name in [name for name in staff if name.startswith(prefix) and name not in found]:
             self.workers[name] = worker = Worker(self, name, None, staff[name])
+            self._roster = Roster(self.workers)
             worker.died()
 
     @property
     def colocated(self) -> bool:
         return self._demands["trainer_actor"].seats > 0
+
+    @property
+    def pause(self) -> int:
+        """The ticks between an actor's pulses while it has no news. Their rate is bounded, however many there are."""
+        most = ticks(min(self._context.health.stall_timeout, self._context.health.lease) / 8)
+        return min(most, 1 + len(self.workers) // _PULSES_A_TICK)
 
     async def hire(self, node_id: str) -> bool:
         """Creates every actor that is missing, with an agent on the supervisor's node and on each that has a worker.
@@ -106,13 +116,13 @@ class Fleet:
         return not self._missing("trainer_actor")
 
     def of(self, role: str) -> list[Worker]:
-        return sorted((w for w in self.workers.values() if w.role == role), key=lambda worker: worker.index)
+        return list(self._roster.by_role[role])
 
     def agent_of(self, worker: Worker) -> Worker | None:
         return self._agent_on(worker.birth.node_id) if worker.birth else None
 
     def owner(self, process: Process) -> Worker | None:
-        return next((w for w in self.workers.values() if process == w.identity or process in w.processes), None)
+        return self._roster.owner(process)
 
     def report(self, notice: Notice) -> None:
         self.complain(Trouble(notice))
@@ -143,6 +153,8 @@ class Fleet:
 
     def restaff(self, worker: Worker) -> None:
         if worker.name in self.workers:
+            if worker not in self._roster.by_machine[worker.identity.machine]:
+                self._roster.by_machine[worker.identity.machine].append(worker)
             self._waiting_since.pop((worker.role, worker.index), None)
             if self._journal.state.staff.get(worker.name) != worker.processes:
                 self._journal.append(Staffed(worker.name, worker.processes), durable=False)
@@ -237,6 +249,7 @@ class Fleet:
 
     def _attend(self, worker: Worker) -> None:
         self.workers[worker.name] = worker
+        self._roster = Roster(self.workers)
         kind, args = self._roles[worker.role]
         env = self._context.env | ({"CUDA_VISIBLE_DEVICES": worker.gpu} if worker.gpu else {})
         context = structs.replace(self._context, env=env)
@@ -244,13 +257,14 @@ class Fleet:
 
     def _forget(self, worker: Worker) -> None:
         del self.workers[worker.name]
+        self._roster = Roster(self.workers)
         if worker.birth:
             self._last_node[worker.role, worker.index] = worker.birth.node_id
         if attending := self._attending.pop(worker.name, None):
             attending.cancel()
 
     def _agent_on(self, node_id: str | None) -> Worker | None:
-        return next((agent for agent in self.of("agent") if agent.pinned_to == node_id), None)
+        return self._roster.agents.get(node_id) if node_id else None
 
     def _hire_agent(self, node_id: str) -> None:
         if self._agent_on(node_id) is None:
@@ -277,7 +291,7 @@ class Fleet:
         ray.kill(worker.handle)
 
     def _on(self, machine: str) -> list[Worker]:
-        return [worker for worker in self.workers.values() if worker.processes and worker.identity.machine == machine]
+        return self._roster.by_machine[machine]
 
     async def _on_machine(self, machine: str, errand: Callable[[Worker], Awaitable[T]]) -> T | None:
         """Has the actor there that answered last do it."""

@@ -23,7 +23,7 @@ class Order(Struct, frozen=True):
 
 
 class Ending(Struct, frozen=True):
-    """The supervisor's last word. Until then it sends the vitals of other machines' processes, every tick."""
+    """The supervisor's last word. Until then it sends the vitals of other machines' processes, again and again."""
 
     finished: bool = False
     fault: Fault | None = None

@@ -224,7 +224,7 @@ class Run:
             await rank.call("inherit", await agent.call("kept", rank.index))
 
     async def _entrust(self, agent: Worker) -> None:
-        own = [rank for rank in self._ranks if self._fleet.agent_of(rank) is agent]
+        own = [rank for rank in self._ranks if rank.birth and rank.birth.node_id == agent.pinned_to]
         await agent.call("keep", {rank.index: await rank.call("snapshot_paths") for rank in own})
 
     async def _start_engines(self) -> None:

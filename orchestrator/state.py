@@ -158,7 +158,8 @@ class State(Struct):
                 self.staff = {}
             case events.Staffed():
                 self.staff[event.owner] = event.processes
-                self.staff = {owner: processes for owner, processes in self.staff.items() if processes}
+                if not event.processes:
+                    del self.staff[event.owner]
             case events.Loaded():
                 self.pretrained = event.weights
             case events.Entered():

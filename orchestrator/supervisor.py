@@ -5,6 +5,7 @@ It holds nothing that the journal cannot rebuild, so a first start, a resume and
 
 import asyncio
 import contextlib
+import itertools
 import os
 import traceback
 
@@ -164,12 +165,13 @@ class Supervisor:
         health, config = self._context.health, self._config
         tools = any(task.rollout.custom_generate_function for task in config.tasks) * config.rollout.tool_timeout
         watch = StallWatch(health.startup_timeout + health.capacity_timeout + 4 * (config.reward.timeout + tools))
-        while True:
-            heard = [worker for worker in self._fleet.workers.values() if worker.pulse and worker.silent < 4]
-            vitals = {process: own for w in heard if w.pulse for process, own in w.pulse.vitals.items()}
-            self._trends.observe({process: own.memory for process, own in vitals.items()})
-            if not writer.is_closing():
-                writer.write(wire.frame({process: own for process, own in vitals.items() if not process.is_local}))
+        for tick in itertools.count():
+            if tick % self._fleet.pause == 0:
+                heard = [worker for worker in self._fleet.workers.values() if worker.pulse and worker.silent < 4]
+                vitals = {process: own for w in heard if w.pulse for process, own in w.pulse.vitals.items()}
+                self._trends.observe({process: own.memory for process, own in vitals.items()})
+                if not writer.is_closing():
+                    writer.write(wire.frame({process: own for process, own in vitals.items() if not process.is_local}))
             await asyncio.sleep(TICK)
             busy = [w.pulse.progress for w in self._fleet.workers.values() if w.pulse and w.role != "engine_actor"]
             if watch.tick((busy, self._journal.state.last_at), busy=True):

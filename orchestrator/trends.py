@@ -10,7 +10,7 @@ from health.text import size
 from workers.shell import Notice
 from workers.trainers.messages import Outcome
 
-_STEPS = 3
+_STEPS, _NOISE = 3, 2**20
 _SLOWER, _LOST_SECONDS = 2.0, 1.0
 
 
@@ -33,7 +33,7 @@ class Trends:
             before, self._growth = self._growth, {}
             for process, now in least.items():
                 first, last, streak = before.get(process, (now, now, 0))
-                self._growth[process] = first, now, (streak := streak + 1 if now > last else 0)
+                self._growth[process] = first, now, (streak := streak + 1 if now > last + _NOISE else 0)
                 if streak > _STEPS and now - first > max(self._max_leak, first):
                     fault = Fault("memory", f"it leaks: its memory has grown from {size(first)} to {size(now)}")
                     found.append(Notice(fault.of(process), process, needs="restart worker"))

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import tenacity
 from msgspec import structs
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from health.diagnosis import of_exception
 from health.faults import Fault, Fenced
@@ -21,6 +21,7 @@ from workers.shell import Notice, Pulse, Reply
 
 class Employer(Protocol):
     turn: tuple[int, int]
+    pause: int
     journalled: dict[str, bool]
     workers: dict[str, "Worker"]
 
@@ -40,7 +41,7 @@ class Worker:
         self.birth: actors.Birth | None = None
         self.pulse: Pulse | None = None
         self.silent = 0
-        """Ticks since it last answered."""
+        """Ticks since it last answered, less those that it has been told to wait."""
         self.cut: tuple[RayError, float] | None = None
         self.hosted = asyncio.Event()
         self._employer, self._heard_at = employer, time.monotonic()
@@ -79,7 +80,8 @@ class Worker:
             self.hosted.set()
             while True:
                 done = [n.id for n in (self.pulse.notices if self.pulse else []) if employer.journalled.get(n.id)]
-                self._absorb(await self.invoke("pulse", employer.turn[0], employer.watched_by(self), done))
+                pause = employer.pause
+                self._absorb(await self.invoke("pulse", employer.turn[0], employer.watched_by(self), done, pause))
         except Interrupted:
             pass
 
@@ -99,10 +101,13 @@ class Worker:
             self.cut = self.cut or (error, time.time())
 
         try:
-            async for attempt in tenacity.AsyncRetrying(**actors.despite_cuts(before_sleep=note_cut)):
-                with attempt:
-                    cut = self.cut
-                    answer = await send()
+            try:
+                cut, answer = self.cut, await send()  # Setting up a retry would cost a third of a call.
+            except ActorUnavailableError as error:
+                self.cut = self.cut or (error, time.time())
+                async for attempt in tenacity.AsyncRetrying(**actors.despite_cuts(before_sleep=note_cut)):
+                    with attempt:
+                        cut, answer = self.cut, await send()
         except RayTaskError as error:
             if isinstance(error.cause, Fenced):
                 raise Fenced from error
@@ -111,7 +116,7 @@ class Worker:
         except RayError as error:
             self.died(error)
             raise Interrupted from error
-        self.silent, self._heard_at = 0, time.monotonic()
+        self.silent, self._heard_at = 1 - self._employer.pause, time.monotonic()
         if cut and cut is self.cut:  # Asked after the cut, and answered: that was the probe.
             self.cut = None
             fault = Fault("connection", f"ActorUnavailableError, but it answers a probe: {_first_line(cut[0])}")

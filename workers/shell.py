@@ -109,8 +109,8 @@ class Shell:
         value, failed = await asyncio.shield(self._calls[key])
         return Reply(value, failed, self._pulse())
 
-    async def pulse(self, epoch: int, watched: list[Process], journalled: list[str]) -> Pulse:
-        """Answers as soon as there is news, and otherwise after a tick."""
+    async def pulse(self, epoch: int, watched: list[Process], journalled: list[str], pause: int = 1) -> Pulse:
+        """Answers as soon as there is news, and otherwise after `pause` ticks."""
         if epoch < self._turn[0]:
             raise Fenced
         self._take_turn(max(self._turn, (epoch, 0)))
@@ -118,7 +118,7 @@ class Shell:
         for key in journalled:
             self._notices.pop(key, None)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), TICK)
+            await asyncio.wait_for(self._changed.wait(), pause * TICK)
         self._changed.clear()
         return self._pulse()
 
@@ -209,6 +209,8 @@ class Shell:
         while self._unheard < ticks(self.context.health.lease):
             await asyncio.sleep(TICK)
             self._unheard += 1
-            self._sighting = watch.tick(self._watched)
+            before, self._sighting = self._sighting, watch.tick(self._watched)
+            if self._sighting != before:
+                self._changed.set()
             self._vitals = processes.vitals(self.roster())
         os._exit(0)  # No supervisor has asked for a long time: give the hardware back.

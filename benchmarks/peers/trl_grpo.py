@@ -35,7 +35,7 @@ class Record(TrainerCallback):
                 print(json.dumps(row), file=file)
 
 
-pieces = 4 if work.chat else 1  # Whole, a long batch's logits and activations do not fit 24 GB.
+pieces = 4 if work.chat else 1  # A quarter of a long batch takes 7.6 GB.
 config = GRPOConfig(
     str(home / "trl"),
     max_steps=int(sys.argv[3]),

@@ -108,11 +108,21 @@ def test_a_sample_is_bit_identical_whatever_is_batched_with_it(family, threads, 
     assert len({tuple(result.tokens) for result in outcomes[0]}) > len(batch) // 2
 
 
-def test_a_long_response_outgrows_its_cache(tmp_path):
-    model, update = publish(config := tiny_config("llama"), 1, tmp_path)
-    load(scheduler := new_scheduler(config), update)
-    request = Request("long", update.weights, [3] * 32, 270, 1.0, 0)
-    assert_matches(model, request, generate(scheduler, [request])[0])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_sequences_cross_blocks_change_tiles_and_outgrow_them_with_the_same_bits(family, tmp_path):
+    model, update = publish(config := tiny_config(family, max_position_embeddings=600), 1, tmp_path)
+    shapes = [(3, 5), (60, 9), (375, 20), (128, 4), (380, 150), (64, 12), (400, 5), (383, 3), (1, 70)]
+    batch = [
+        Request(str(n), update.weights, random.Random(n).choices(range(50), k=prompt), more, 1.0, 32 * n + n % 2)
+        for n, (prompt, more) in enumerate(shapes)
+    ]
+    outcomes = []
+    for most, order in ((1, 1), (64, 1), (4, -1)):
+        load(scheduler := new_scheduler(config, most), update)
+        outcomes.append(generate(scheduler, batch[::order])[::order])
+    assert outcomes[0] == outcomes[1] == outcomes[2]
+    for request, result in zip(batch, outcomes[0], strict=True):
+        assert_matches(model, request, result)
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
@@ -133,7 +143,7 @@ def test_the_server(assets, tmp_path):
     server = Server(context, EngineConfig())
     url, _ = server.listen("127.0.0.1")
     (model, first), (_, second) = (publish(weights.read_config(source.name), seed, tmp_path) for seed in (1, 2))
-    request = Request("a", first.weights, [5, 6], 500, 1.0, 0)
+    request = Request("a", first.weights, [5, 6], 500, 1.0, 0, eager=True)
 
     async def refusal(work):
         with pytest.raises(EngineError) as error:

@@ -1,6 +1,7 @@
 """What the HTTP clients of all engines have in common."""
 
 import abc
+import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -27,11 +28,13 @@ class Client(abc.ABC):
     def __init__(self, url: str, secret: str, silence: float | None = None, *, keep_alive: bool = True) -> None:
         # httpx's own pool costs CPU time that grows with the square of the connections in it.
         limits = httpx.Limits(max_connections=None, keepalive_expiry=3)  # uvicorn closes an idle one after 5 s.
+        self._transport = AiohttpTransport(limits=limits, verify=url.startswith("https"))
+        self._templates: dict[str, httpx.Request] = {}
         self._http = httpx.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {secret}"} | ({} if keep_alive else {"Connection": "close"}),
             timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT, read=silence),
-            transport=AiohttpTransport(limits=limits, verify=url.startswith("https")),
+            transport=self._transport,
             trust_env=False,  # A proxy must see neither the secret nor the samples.
         )
 
@@ -45,8 +48,7 @@ class Client(abc.ABC):
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         """Closing the stream aborts the request."""
-        route, body = self._encode(request)
-        async with self._http.stream("POST", route, content=msgspec.json.encode(body), headers=_JSON) as response:
+        async with contextlib.aclosing(await self._stream(*self._encode(request))) as response:
             await _check(response)
             finish, count, last = None, 0, None
             async for line in response.aiter_lines():
@@ -68,6 +70,16 @@ class Client(abc.ABC):
 
     async def close(self) -> None:
         await self._http.aclose()
+
+    async def _stream(self, route: str, body: object) -> httpx.Response:
+        """Straight to the transport: the client's cookies, redirects and URL parsing would double its cost."""
+        if (like := self._templates.get(route)) is None:
+            like = self._templates[route] = self._http.build_request("POST", route, headers=_JSON)
+            for needless in ("Accept", "Accept-Encoding", "User-Agent", "Content-Length"):
+                del like.headers[needless]
+        content = msgspec.json.encode(body)
+        request = httpx.Request("POST", like.url, headers=like.headers, content=content, extensions=like.extensions)
+        return await self._transport.handle_async_request(request)
 
     async def _get(self, route: str) -> Any:
         return await _answer(await self._http.get(route))

@@ -24,6 +24,8 @@ class Request(Struct, frozen=True):
     stop_tokens: tuple[int, ...] = ()
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: int = -1
+    eager: bool = False
+    """Whether each token is wanted as soon as it is there, as when the client looks for stop strings."""
 
     @property
     def lane(self) -> int:

@@ -70,6 +70,7 @@ def main(descriptor: str, parent: str, family: str, trainer: str, log: str) -> N
     listener = socket.socket(fileno=int(descriptor))
     listener.listen(1024)  # From here on, the socket's credentials name this process.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Otherwise an import that asks for GPUs spoils every fork.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch's large tensors get huge pages, and fault far less.
     gc.disable()
     for module in _MODULES:
         importlib.import_module(module)

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from transformers.initialization import no_init_weights
 
 from health.faults import Fault, FaultError
+from workers.models import memory
 from workers.records import Bytes, checksum
 
 Tensors = dict[str, torch.Tensor]
@@ -25,6 +26,8 @@ transformers.logging.disable_progress_bar()
 
 def prepare_torch(device: str, threads: int, *, deterministic: bool) -> None:
     torch.set_num_threads(threads)
+    if device == "cpu":
+        memory.keep_what_is_freed()
     if device == "cuda" and deterministic:
         os.environ.update(CUBLAS_WORKSPACE_CONFIG=":4096:8", NVTE_ALLOW_NONDETERMINISTIC_ALGO="0")
         torch.use_deterministic_algorithms(True)
@@ -103,9 +106,10 @@ def digest(tensors: Tensors) -> str:
 def map_file(descriptor: int, like: Tensors) -> Tensors:
     """Makes the file one that holds tensors such as `like`, and returns views that write through to it."""
     head = header(like)
+    again = mmap.MAP_POPULATE if os.fstat(descriptor).st_size else 0  # Far quicker than a fault for each page.
     os.ftruncate(descriptor, len(head) + sum(tensor.nbytes for tensor in like.values()))
     os.pwrite(descriptor, head, 0)
-    memory = torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)[len(head) :]
+    memory = torch.frombuffer(mmap.mmap(descriptor, 0, mmap.MAP_SHARED | again), dtype=torch.uint8)[len(head) :]
     parts = memory.split([tensor.nbytes for tensor in like.values()])
     return {name: part.view(t.dtype).view(t.shape) for (name, t), part in zip(like.items(), parts, strict=True)}
 

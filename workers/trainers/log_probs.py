@@ -1,7 +1,7 @@
 """The log-probabilities of the responses' tokens and their entropies, without ever holding all of their logits."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from workers.trainers.batching import Example
 
 LOGITS_AT_ONCE = 2**27
+_ROWS_IN_CACHE = 8
 
 
 class Padded(NamedTuple):
@@ -39,10 +40,28 @@ def cooled(logits: torch.Tensor, temperature: float) -> torch.Tensor:
 
 def scores_of(logits: torch.Tensor, targets: torch.Tensor, *, entropy_grad: bool) -> torch.Tensor:
     """For each row: its target's log-probability, and its entropy."""
+    if logits.is_cpu and not entropy_grad and len(logits) > _ROWS_IN_CACHE:
+        return _Scores.apply(logits, targets)
     log_probs = logits.log_softmax(dim=1)
     every = log_probs if entropy_grad else log_probs.detach()
     entropy = -torch.linalg.vecdot(every.exp(), every.clamp(min=-1e4))  # A model may rule tokens out.
     return torch.stack([log_probs.gather(1, targets.unsqueeze(1)).squeeze(1), entropy], dim=1)
+
+
+class _Scores(torch.autograd.Function):
+    """A few rows at a time, with one tensor of the logits' size in place of six."""
+
+    @staticmethod
+    def forward(context: Any, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(logits, targets)
+        parts = zip(logits.split(_ROWS_IN_CACHE), targets.split(_ROWS_IN_CACHE), strict=True)
+        return torch.cat([scores_of(*part, entropy_grad=False) for part in parts])
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        logits, targets = context.saved_tensors
+        weights = gradient[:, :1]
+        return logits.softmax(dim=1).mul_(-weights).scatter_add_(1, targets.unsqueeze(1), weights), None
 
 
 def in_chunks(

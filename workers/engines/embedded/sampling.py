@@ -1,5 +1,7 @@
 """Choosing a token. The noise is a function of the request's seed and the token's position, and of nothing else."""
 
+import math
+
 import torch
 import xxhash
 
@@ -16,13 +18,13 @@ def noise(seed: int, position: int) -> float:
 
 def sample(logits: torch.Tensor, request: Request, position: int) -> tuple[int, float]:
     """The token, and its log-probability after temperature alone. `logits` is one sequence's, on the CPU."""
-    log_probs = torch.log_softmax(logits / request.temperature, dim=0)
-    cumulative = truncated(log_probs.exp(), request.top_k, request.top_p).cumsum(dim=0, dtype=torch.float64)
+    probs = torch.softmax(logits if request.temperature == 1 else logits / request.temperature, dim=0)
+    cumulative = truncated(probs, request.top_k, request.top_p).cumsum(dim=0, dtype=torch.float64)
     if not (total := cumulative[-1].item()) > 0:
         advice = "Lower trainer.lr, and go back with `slime-run resume --from`."
         raise FaultError(Fault("numerical", "the model's logits are not finite", advice=advice))
     token = int(torch.searchsorted(cumulative, noise(request.seed, position) * total, right=True))
-    return token, log_probs[token].item()
+    return token, math.log(probs[token].item())
 
 
 def truncated(probs: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import queue
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from workers.models.memory import Loan
 from workers.models.weights import digest, layers_of, tensors_of
 
 _REMEMBERED_PROMPTS = 8
+_FLUSH_SECONDS = 1.0
+"""Sending each token by itself takes cores and the GIL from the model. A last one does not wait."""
 
 
 class WrongWeights(Exception):
@@ -41,7 +44,8 @@ class Scheduler:
         self._waiting: collections.deque[Sequence] = collections.deque()
         self._running: list[Sequence] = []
         self._prompts: collections.OrderedDict[tuple[int, ...], tuple[Any, torch.Tensor]] = collections.OrderedDict()
-        self._outbox: list[tuple[Sequence, Chunk]] = []
+        self._outbox: dict[Sequence, Chunk] = {}
+        self._flushed_at = 0.0
         self._loan = Loan()
         for layer in layers_of(decoder.model):
             layer.register_forward_hook(self._advance)
@@ -68,13 +72,15 @@ class Scheduler:
                     tiles.append({})
                 tiles[depth][lane] = sequence
                 depths[lane] += 1
-        for tile in tiles:
-            logits = self._decoder.decode({lane: (s.cache, s.tokens) for lane, s in tile.items()})
+        inputs = [{lane: (s.cache, s.tokens) for lane, s in tile.items()} for tile in tiles]
+        for logits, tile in zip(self._decoder.decode(inputs), tiles, strict=True):
             for lane, sequence in tile.items():
                 self._extend(sequence, logits[lane])
             self._flush()
         self._running = [sequence for sequence in self._running if not sequence.finished]
         self._flush()
+        if not self._running:
+            list(self._decoder.decode([]))  # Which frees its tiles.
 
     def _advance(self, *_: object) -> None:
         self.progress += 1
@@ -123,14 +129,15 @@ class Scheduler:
 
     def _emit(self, sequence: Sequence, chunk: Chunk) -> None:
         self._advance()
-        self._outbox.append((sequence, chunk))
+        self._outbox.setdefault(sequence, Chunk()).extend(chunk)
         if chunk.finish:
             sequence.finished, sequence.cache = True, None
 
     def _flush(self) -> None:
-        if self._outbox:
-            self._publish(self._outbox)
-            self._outbox = []
+        if everything := time.monotonic() > self._flushed_at + _FLUSH_SECONDS:
+            self._flushed_at = time.monotonic()
+        if due := [s for s in self._outbox if everything or s.finished or s.request.eager]:
+            self._publish([(sequence, self._outbox.pop(sequence)) for sequence in due])
 
     def _load(self, update: Update | None) -> None:
         self.weights = None
@@ -138,6 +145,7 @@ class Scheduler:
         tensors = tensors_of(self._decoder.model)
         if update is None:
             self._running = [sequence for sequence in self._running if self._is_live(sequence)]
+            list(self._decoder.decode([]))
             self._loan.give(tensors.values())
             return
         self._loan.take_back()
