@@ -6,7 +6,7 @@ JOBS ?= 2
 # Each run starts a dozen interpreters, which must not all compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow engines test-engines test-extended lint
+.PHONY: install demo test test-slow engines test-engines test-extended lint benchmark
 
 install: $(VENV)/.installed
 
@@ -47,6 +47,14 @@ test-engines: install engines
 
 test-extended: install engines
 	$(BIN)/pytest -n $(JOBS) --dist worksteal -m extended
+
+.engines/peers/.installed: benchmarks/peers/requirements.txt constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable . --requirement $<
+	touch $@
+
+benchmark: install .engines/peers/.installed
+	$(BIN)/python -m benchmarks runs/benchmarks $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,10 +6,10 @@ python -m benchmarks.faults FOLDER [--repeats 3]
 import argparse
 import collections
 import random
-import statistics
 import time
 from pathlib import Path
 
+from benchmarks.timing import spread
 from orchestrator.demo import write_task
 from orchestrator.drill import measure, workspace
 from orchestrator.injector import Strike, Target
@@ -18,10 +18,6 @@ from orchestrator.progress import table
 KILLED = ["rollout", "engine", "trainer", "supervisor", "engine_actor", "trainer_actor", "reward", "agent", "ray_head"]
 FAULTS = [("kill", role) for role in KILLED] + [("cut", "rollout")]
 FAULTS += [("freeze", role) for role in ("rollout", "engine", "trainer", "supervisor")]
-
-
-def spread(values):
-    return f"{statistics.median(values):.1f} s ({min(values):.1f} to {max(values):.1f})"
 
 
 def main():

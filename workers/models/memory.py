@@ -9,7 +9,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def keep_what_is_freed() -> None:
-    """As torch does on a GPU. glibc would give each large tensor back, and faulting it in again takes as long as using it."""
+    """As torch does on a GPU. glibc would give each large tensor back, to be faulted in again."""
     for option, value in ((_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
         ctypes.CDLL(None).mallopt(option, value)
 

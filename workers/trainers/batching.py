@@ -2,7 +2,7 @@
 
 import itertools
 import math
-import os
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -70,7 +70,7 @@ def micro_batches(batch: list[Example], replicas: int, max_tokens: int) -> list[
 
 def in_common(first: Example, second: Example) -> int:
     """How many of the tokens that are run they begin with alike."""
-    return len(os.path.commonprefix([first.tokens[:-1], second.tokens[:-1]]))  # type: ignore[type-var]
+    return sum(itertools.takewhile(bool, map(operator.eq, first.tokens[:-1], second.tokens[:-1])))
 
 
 def trees(batch: list[Example], replicas: int, max_tokens: int) -> list[list[list[Example]]]:

@@ -40,7 +40,7 @@ class Tile:
         """Each of [layers, 2, lanes, heads, positions, size]."""
 
     def prepare(self, lanes: dict[int, tuple[Cache, int]]) -> None:
-        """Before a step, with each lane's position. A sequence that comes from another tile must still be whole there."""
+        """Before a step, with each lane's position. One that comes from another tile must still be whole there."""
         self._apart = {lane: own for lane, own in lanes.items() if own[1] >= _TILED}
         seated = {lane: position for lane, (_, position) in lanes.items() if position < _TILED}
         for lane, (cache, position) in lanes.items():

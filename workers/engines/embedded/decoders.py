@@ -32,7 +32,7 @@ class Decoder(Protocol):
         """A cache that one sequence may extend."""
 
     def decode(self, tiles: list[Lanes]) -> Iterator[dict[int, torch.Tensor]]:
-        """Tile by tile, the logits that follow. It is given every running sequence, none in a later tile than before."""
+        """Tile by tile, the logits that follow. It is given all that run, none in a later tile than before."""
 
 
 def make_decoder(config: Any, device: str) -> Decoder:
