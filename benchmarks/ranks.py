@@ -22,9 +22,7 @@ def ranks(args, how="kill", peers=("ray_train", "torchrun", "torchft"), peer_rep
         shutil.rmtree(home / name, ignore_errors=True)
         runs.peer(args, home, "attack", name, home / name, how, peer_repeats or args.repeats)
         result = json.loads((home / name / "result.json").read_text())
-        print(
-            f"{name}: {spread(result['lost'])}; a step {result['step']:.2f} s, its save {result['save']:.2f} s"
-        )
+        print(f"{name}: {spread(result['lost'])}; a step {result['step']:.2f} s, its save {result['save']:.2f} s")
 
 
 def frozen(args):

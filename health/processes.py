@@ -184,7 +184,7 @@ def settle_in(log: Path) -> int:
     raise_descriptor_limit()
     collect_less_often()
     # On libgomp's default, torch's threads spin for one another so long that busy cores slow a step many times over.
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     # Where Yama confines tracing to ancestors, let the node agent read this process's stacks. Users stay apart.
     _prctl(_PR_SET_PTRACER, -1)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)

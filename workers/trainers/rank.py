@@ -3,6 +3,7 @@
 import abc
 import gc
 import math
+import os
 import statistics
 import time
 from collections.abc import Iterable
@@ -107,7 +108,8 @@ class Rank(abc.ABC):
     def load_pretrained(self, slot: int) -> None:
         model, moments = self._slot(slot)
         _fill_from(model, self._context.model.folder())
-        for moment in owner.counting(moments.values()):
+        written = os.fstat(owner.descriptors[2 + 2 * slot]).st_blocks * 512 > len(weights.header(moments))
+        for moment in owner.counting(moments.values() if written else ()):  # A new file is all zeros.
             moment.zero_()
 
     def load_files(self, slot: int, models: list[str], optimizers: list[str]) -> None:

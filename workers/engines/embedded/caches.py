@@ -75,9 +75,8 @@ class Tile:
         layers, _, heads, length, size = held.shape
         while len(self.blocks) * _BLOCK <= length:
             self.blocks.append(held.new_zeros(layers, 2, LANES, heads, _BLOCK, size))
-        parts = pad(held, (0, 0, 0, len(self.blocks) * _BLOCK - length)).split(_BLOCK, dim=3)
-        for block, part in zip(self.blocks, parts, strict=True):
-            block[:, :, lane] = part
+        for block, part in zip(self.blocks, held.split(_BLOCK, dim=3), strict=False):
+            block[:, :, lane, :, : part.shape[3]] = part  # What lies beyond is finite, and gets no weight.
 
     def _together(self, layer: int, queries: torch.Tensor, entries: torch.Tensor, window: int | None) -> torch.Tensor:
         for block, lanes, places in self._writes:

@@ -73,14 +73,12 @@ class Scheduler:
                 tiles[depth][lane] = sequence
                 depths[lane] += 1
         inputs = [{lane: (s.cache, s.tokens) for lane, s in tile.items()} for tile in tiles]
-        for logits, tile in zip(self._decoder.decode(inputs), tiles, strict=True):
+        for logits, tile in zip(self._decoder.decode(inputs) if tiles else (), tiles, strict=True):
             for lane, sequence in tile.items():
                 self._extend(sequence, logits[lane])
             self._flush()
         self._running = [sequence for sequence in self._running if not sequence.finished]
         self._flush()
-        if not self._running:
-            list(self._decoder.decode([]))  # Which frees its tiles.
 
     def _advance(self, *_: object) -> None:
         self.progress += 1
@@ -145,7 +143,7 @@ class Scheduler:
         tensors = tensors_of(self._decoder.model)
         if update is None:
             self._running = [sequence for sequence in self._running if self._is_live(sequence)]
-            list(self._decoder.decode([]))
+            list(self._decoder.decode([]))  # Which frees its tiles.
             self._loan.give(tensors.values())
             return
         self._loan.take_back()

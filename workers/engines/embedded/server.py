@@ -28,7 +28,8 @@ _RESERVED_DESCRIPTORS = 32
 class Server:
     def __init__(self, context: Context, config: EngineConfig) -> None:
         self._context, self._threads = context, config.threads or 1
-        prepare_torch(context.device, self._threads, deterministic=context.deterministic)
+        # If this thread had a team of its own too, OpenMP would see too few cores, and sleep between operations.
+        prepare_torch(context.device, 1, deterministic=context.deterministic)
         decoder = make_decoder(read_config(context.model.folder()), context.device)
         self._vocabulary: int = decoder.model.get_input_embeddings().weight.shape[0]
         self._loop = asyncio.new_event_loop()
