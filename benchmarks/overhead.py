@@ -70,8 +70,8 @@ def scored(text, row, result):
 
 def overhead(args):
     config, count = works.write(home := args.folder / "overhead"), 2 + 3 * args.repeats
-    whole = runs.finished(config, "ours", count, "checkpoint.interval=1000")[1:]
+    whole = runs.finished(config, "ours", count)[1:]
     alone = list(bare(home, count))[1:]
     assert [round(row["reward"], 6) for row in alone] == [round(row["rollout/raw_reward"], 6) for row in whole]
     extra = [ours - theirs for ours, theirs in zip(runs.gaps(whole), runs.gaps(alone), strict=True)]
-    print(f"bare {spread(runs.gaps(alone))}; supervised {spread(runs.gaps(whole))}; more by {spread(extra)}")
+    print(f"bare {spread(runs.gaps(alone))}; supervised {spread(runs.gaps(whole))}; more by {statistics.fmean(extra):.2f} s")

@@ -1,5 +1,7 @@
 """Files that can be cut off at any byte: checksummed lines, and whole files that appear in one step."""
 
+import contextlib
+import fcntl
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator
@@ -52,13 +54,23 @@ def write_all(descriptor: int, data: Bytes) -> None:
         rest = rest[os.write(descriptor, rest) :]
 
 
-def write_whole(path: Path, chunks: Iterable[Bytes]) -> str:
-    """Writes a file durably, or not at all. Returns its checksum."""
+def _write_directly(descriptor: int, data: Bytes) -> None:
+    """Past the page cache. What the file system will not take so, such as a ragged end, goes the usual way."""
+    flags, done = fcntl.fcntl(descriptor, fcntl.F_GETFL), 0
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        done = os.write(descriptor, data)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    write_all(descriptor, memoryview(data)[done:])
+
+
+def write_whole(path: Path, chunks: Iterable[Bytes], *, direct: bool = False) -> str:
+    """Writes a file durably, or not at all. Returns its checksum. `direct` spares the CPU, for whole pages."""
     draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
 
     def written(descriptor: int) -> Iterator[Bytes]:
         for chunk in chunks:
-            write_all(descriptor, chunk)
+            (_write_directly if direct else write_all)(descriptor, chunk)
             yield chunk
 
     try:

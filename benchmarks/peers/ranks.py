@@ -17,7 +17,7 @@ def ray_train(home):
 
         step.train(home)
 
-    ray.init(num_cpus=2, include_dashboard=False, runtime_env={"env_vars": {"PYTHONPATH": os.getcwd()}})
+    ray.init("local", num_cpus=2, include_dashboard=False, runtime_env={"env_vars": {"PYTHONPATH": os.getcwd()}})
     run = ray.train.RunConfig(storage_path=home, failure_config=ray.train.FailureConfig(max_failures=-1))
     ray.train.torch.TorchTrainer(loop, scaling_config=ray.train.ScalingConfig(num_workers=2), run_config=run).fit()
 

@@ -34,7 +34,7 @@ class MemoryFile:
         return checksum(self._chunks())
 
     def write(self, path: Path, expected: str | None = None) -> str:
-        if (written := write_whole(path, self._chunks())) != (expected or written):
+        if (written := write_whole(path, self._chunks(), direct=True)) != (expected or written):
             path.unlink()
             raise FaultError(Fault("checkpoint", "the weights in memory have changed since their step"))
         return written
