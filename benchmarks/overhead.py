@@ -74,4 +74,6 @@ def overhead(args):
     alone = list(bare(home, count))[1:]
     assert [round(row["reward"], 6) for row in alone] == [round(row["rollout/raw_reward"], 6) for row in whole]
     extra = [ours - theirs for ours, theirs in zip(runs.gaps(whole), runs.gaps(alone), strict=True)]
-    print(f"bare {spread(runs.gaps(alone))}; supervised {spread(runs.gaps(whole))}; more by {statistics.fmean(extra):.2f} s")
+    print(
+        f"bare {spread(runs.gaps(alone))}; supervised {spread(runs.gaps(whole))}; more by {statistics.fmean(extra):.2f} s"
+    )

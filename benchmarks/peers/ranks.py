@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-_PATIENCE = datetime.timedelta(seconds=30)
+_PATIENCE = datetime.timedelta(seconds=5)  # A survivor waits this long, so it is as short as its step allows.
 
 
 def ray_train(home):
