@@ -73,7 +73,5 @@ def overhead(args):
     whole = runs.finished(config, "ours", count)[1:]
     alone = list(bare(home, count))[1:]
     assert [round(row["reward"], 6) for row in alone] == [round(row["rollout/raw_reward"], 6) for row in whole]
-    extra = [ours - theirs for ours, theirs in zip(runs.gaps(whole), runs.gaps(alone), strict=True)]
-    print(
-        f"bare {spread(runs.gaps(alone))}; supervised {spread(runs.gaps(whole))}; more by {statistics.fmean(extra):.2f} s"
-    )
+    extra = sum(runs.gaps(whole)) / sum(runs.gaps(alone)) - 1
+    print(f"bare {spread(runs.gaps(alone))}; supervised {spread(runs.gaps(whole))}; {extra:.0%} more")

@@ -39,11 +39,12 @@ class Accounts(Struct):
             case events.Staffed(processes=[]):
                 self.meters.pop(event.owner, None)
             case events.Stored():
-                totals.add(own, "groups", before.settings["rollout.batch_size"])
+                totals.add(own, "groups", before.settings.get("rollout.batch_size", 0))
                 totals.add(own, "set aside", event.batch.set_aside)
             case events.Committed(metrics=row) | events.Progressed(metrics=row):
                 kept = event.step.kept_seconds if isinstance(event, events.Committed) else event.kept_seconds
-                point = Point(int(row["rollout_id"]), row.get("rollout/raw_reward"), kept - before.kept_seconds)
+                rollout_id = int(row.get("rollout_id", before.steps))
+                point = Point(rollout_id, row.get("rollout/raw_reward"), kept - before.kept_seconds)
                 self.trend, self.moved_at = [*self.trend[1 - _TREND :], point], time
                 own["lost"] = max(own.get("lost", 0), time - (before.began_at or time) - kept)
                 totals.add(own, "tokens", row.get("rollout/tokens", 0))

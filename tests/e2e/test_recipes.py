@@ -108,7 +108,8 @@ def test_the_recipe_killed_again_and_again_ends_the_same(job, undisturbed, recip
     held(job.hold(45).resume("rollout.workers=1"), 45)
     job.recovery(job.lose_snapshots())
     job.recovery(job.strike("kill", "engine"))
-    held(job, 58).kill_everything()
+    held(job, 58).wait_for(lambda view: "exporter/crash" in view.fault_counts)  # Or its death would go unseen.
+    job.kill_everything()
     job.release().resume().finish_as(reference)
     check_history(job)
     assert ("exporter", "crash", "restart worker") in job.incidents

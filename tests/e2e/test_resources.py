@@ -39,7 +39,7 @@ def test_one_oom_is_tried_again_unchanged(job, undisturbed):
 
 
 def test_an_oom_that_returns_halves_the_micro_batches_and_a_replay_does_the_same(job, undisturbed):
-    in_trainers(job, "torch.empty(2**48 * (rollout >= 3 and len(batch) * len(batch[0].tokens) > 50))")
+    in_trainers(job, "torch.empty(2**48 * (rollout >= 3 and self._cost(batch) > 50))")
     job.hold(5).launch()
     job.reach(5)
     assert job.incidents == [("trainer", "memory", "restart worker"), ("trainer", "memory", "shrink memory")]

@@ -13,7 +13,7 @@ from workers.shell import Pulse
 
 def worker(role, index, machine, activity="idle", *, answers=True):
     process = Process(role, index, 100 + index, machine, machine, 0)
-    pulse = Pulse(1, [process], [], 0, activity, process, Sighting(), {})
+    pulse = Pulse(1, [process], [], 0, activity, process, Sighting(), {}, {})
     return SimpleNamespace(
         role=role, index=index, identity=process, processes=[process], pulse=pulse, silent=0, cut=None, answers=answers
     )
