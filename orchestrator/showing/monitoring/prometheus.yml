@@ -1,0 +1,1 @@
+../../../configs/monitoring/prometheus.yml
