@@ -58,7 +58,7 @@ def test_a_worker_that_holds_the_gil_for_30_seconds(job, undisturbed, roles):
 
 def test_the_whole_tree_paused_for_30_seconds(job, undisturbed):
     job.hold(2).launch("trainer.world_size=2", "reward.timeout=20")
-    job.reach(2)
+    job.wait_for(lambda _: (job.control / "held-2").exists())  # The held rewards' deadlines are running from here.
     signal_all(tree := job.tree(), signal.SIGSTOP)
     time.sleep(30)
     signal_all(tree, signal.SIGCONT)

@@ -25,7 +25,7 @@ class Request(Struct, frozen=True):
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: int = -1
     eager: bool = False
-    """Whether each token is wanted as soon as it is there, as when the client looks for stop strings."""
+    """Whether each token is wanted as soon as it is there: to look for stop strings, or to go on from it elsewhere."""
 
     @property
     def lane(self) -> int:

@@ -135,6 +135,7 @@ class Router:
             request,
             input_ids=request.input_ids + result.tokens,
             max_new_tokens=request.max_new_tokens - len(result.tokens),
+            eager=stops is not None or not self._shell.context.deterministic,
         )
         if stops:
             stops.reset()

@@ -54,7 +54,6 @@ class Sampler:
             stop_tokens=(*self._facts.stop_tokens, *(sampling.stop_token_ids or ())),
             top_p=sampling.top_p,
             top_k=sampling.top_k or -1,
-            eager=bool(sampling.strings),
         )
         stops = Stops(await self._load_tokenizer(), sampling.strings) if sampling.strings else None
         return await self._router.generate(request, group, stops)
