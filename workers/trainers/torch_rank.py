@@ -29,15 +29,24 @@ class TorchRank(Rank):
         self._in_slots = self._device == "cpu" and config.steps_in_place
         self._shares_prompts = attention.is_plain(self._architecture)
         self._head_is_last: bool | None = None
+        self._destination: weights.Tensors = {}
 
     @torch.no_grad()
     def step(self, lesson: Lesson, slot: int, stamp: int) -> None:
         """On a CPU, the new state is computed where it is to lie."""
-        if self._in_slots:
-            self._stamp = None
-            self._store(slot)
-            self._attach(slot)
+        if not self._in_slots:
+            return super().step(lesson, slot, stamp)
+        self._stamp, (model, moments) = None, self._slot(slot)
+        self._destination = model | moments
+        self._moved("step", self._count)
         super().step(lesson, slot, stamp)
+        self._attach(slot)
+
+    def _moved(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Just before its update, which then finds it in the processor's cache."""
+        if self._in_slots:
+            tensor.data = self._destination[key].copy_(tensor)
+        return tensor
 
     def _build(self) -> None:
         self._model = self._new_model(self._device)
@@ -135,11 +144,12 @@ class TorchRank(Rank):
     def _update(self, lr: float) -> None:
         config = self._config
         for (key, parameter), gradient in owner.counting(zip(self._parameters.items(), self._gradients(), strict=True)):
+            first, second = (self._moved(name := f"{moment}.{key}", self._moments[name]) for moment in MOMENTS)
             adamw(
-                [parameter],
+                [self._moved(key, parameter)],
                 [gradient],
-                [self._moments[f"exp_avg.{key}"]],
-                [self._moments[f"exp_avg_sq.{key}"]],
+                [first],
+                [second],
                 [],
                 [self._count.clone()],
                 fused=True,
