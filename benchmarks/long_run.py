@@ -1,4 +1,4 @@
-"""`status` and `report` on a run of many rollouts: python -m benchmarks.long_run FINISHED_RUN NEW_FOLDER [ROLLOUTS]
+"""What a run's length could slow: python -m benchmarks.long_run FINISHED_RUN NEW_FOLDER [ROLLOUTS]
 
 The folder is made by journalling the real run's last rollout again and again, with an incident every hundredth.
 """
@@ -56,3 +56,6 @@ if __name__ == "__main__":
     for arguments in (["status"], ["status", "--json"], ["report"]):
         print(*arguments, spread([command(arguments[0], folder, *arguments[1:]) for _ in range(5)]))
     print(f"report.html: {Path(folder, 'report.html').stat().st_size / 2**20:.1f} MiB")
+    began = time.monotonic()
+    Journal.take_over(Layout(folder).journal)
+    print(f"a new supervisor takes over the journal: {(time.monotonic() - began) * 1000:.1f} ms")

@@ -1,5 +1,6 @@
 """What supervision costs: the same engine and trainer in one process, with one copy of the weights."""
 
+import os
 import statistics
 import time
 
@@ -31,7 +32,7 @@ def bare(home, rollouts):
     """With the run's own seeds, so the work is the same."""
     model, layout, work = find_model(works.MODEL), scratch_layout(home), works.SHORT
     context = Context(str(home), "", "", model, ModelFacts(8192, (), 0), 0, True, "cpu", HealthConfig(), {})
-    owner.descriptors = [-1, *Slot(0, int).descriptors]
+    owner.descriptors = [-1, *(slot := Slot(0, int)).descriptors]
     (rank := TorchRank(context, TrainerConfig(threads=cores()), 1.0, 0)).join("", "")
     rank.load_pretrained(0)
     decoder, text = (
@@ -61,6 +62,8 @@ def bare(home, rollouts):
         rank.backward(lesson := Lesson((write_shard(layout, "", groups),), work.lr, 2048, skip=False), 0, step)
         rank.step(lesson, 0, step + 1)
         yield {"time": time.time(), "reward": statistics.fmean(reward for group in groups for reward in group.rewards)}
+    for descriptor in slot.descriptors:
+        os.close(descriptor)
 
 
 def scored(text, row, result):
@@ -69,9 +72,11 @@ def scored(text, row, result):
 
 
 def overhead(args):
-    config, count = works.write(home := args.folder / "overhead"), 2 + 3 * args.repeats
-    whole = runs.finished(config, "ours", count)[1:]
-    alone = list(bare(home, count))[1:]
-    assert [round(row["reward"], 6) for row in alone] == [round(row["rollout/raw_reward"], 6) for row in whole]
-    extra = sum(runs.gaps(whole)) / sum(runs.gaps(alone)) - 1
-    print(f"bare {spread(runs.gaps(alone))}; supervised {spread(runs.gaps(whole))}; {extra:.0%} more")
+    """The two take turns, since a shared machine's speed drifts. Each turn spans one checkpoint interval."""
+    config, pairs = works.write(home := args.folder / "overhead"), []
+    for _ in range(args.repeats):
+        whole, alone = runs.finished(config, "ours", 12)[1:], list(bare(home, 12))[1:]
+        assert [round(row["reward"], 6) for row in alone] == [round(row["rollout/raw_reward"], 6) for row in whole]
+        pairs.append([statistics.fmean(runs.gaps(rows)) for rows in (alone, whole)])
+    (alone, whole), extra = zip(*pairs, strict=True), [100 * (b / a - 1) for a, b in pairs]
+    print(f"bare {spread(alone)}; supervised {spread(whole)}; {spread(extra, '%')} more")

@@ -15,6 +15,7 @@ _ERROR = "(Trainer pid=7) torch.OutOfMemoryError: CUDA out of memory\n"
 def wide(args):
     config = works.write(home := args.folder / "wide")
     tiny.make_model(home / "tiny")
+    (home / "graded.py").write_text("def score(args, sample):\n    return sample.tokens[-1] / 100\n")
     small = f"model={home}/tiny", "rollout.max_response_len=8"
     for scale in (1, 10):
         times, dice = {}, random.Random(scale)
@@ -27,8 +28,10 @@ def wide(args):
         maths = "reward.type=math", f"rollout.batch_size={25 * scale}", "eval.sets={a: set.jsonl}", "eval.interval=9"
         last = runs.finished(config, "ours", 3, *small, *maths)[-1]
         times[f"generating and scoring {200 * scale:,} samples"] = last["perf/rollout_time"]
-        times[f"training on {200 * scale:,} samples"] = last["perf/train_time"]
         times[f"evaluating {200 * scale:,} prompts"] = last["perf/eval_time"]
+        graded = f"reward.path={home}/graded.py:score", maths[1]
+        last = runs.finished(config, "ours", 3, *small, *graded)[-1]
+        times[f"training on {200 * scale:,} samples"] = last["perf/train_time"]
         lines = [
             f"(Engine pid=9) [{dice.random()}] Decode batch, #running-req: {n}, cuda graph: True\n" for n in range(999)
         ]
