@@ -15,9 +15,10 @@ TWO = "trainer.world_size=2", "checkpoint.interval=1000"
 def ranks(args, how="kill", peers=("ray_train", "torchrun", "torchft"), peer_repeats=None):
     config = works.write(home := args.folder / f"ranks-{how}")
     strikes = [Strike(how, "trainer", number % 2) for number in range(args.repeats)]
-    calm = runs.finished(config, "calm", 2 + recovery.WINDOW * len(strikes), *TWO)
-    lost = recovery.costs(config, strikes, recovery.moments(len(strikes), random.Random(2)), calm, *TWO)
-    print(f"slime-run: {spread(lost['trainer'])}; a rollout takes {spread(runs.gaps(calm))}", flush=True)
+    shares, every = recovery.moments(len(strikes), random.Random(2)), recovery.WINDOW + 1
+    rows = recovery.disturbed(config, strikes, shares, every, *TWO)[0]
+    lost, paces = zip(*recovery.costs(rows, len(strikes), every), strict=True)
+    print(f"slime-run: {spread(lost)}; a rollout takes {spread(paces)}", flush=True)
     for name in peers:
         shutil.rmtree(home / name, ignore_errors=True)
         runs.peer(args, home, "attack", name, home / name, how, peer_repeats or args.repeats)

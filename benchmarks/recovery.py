@@ -1,6 +1,5 @@
-"""A fault's whole cost: the time of a run with it, less that of the same rollouts in a run without."""
+"""A fault's whole cost: the time of the three rollouts from the one that it hits, less that of three undisturbed."""
 
-import collections
 import random
 import statistics
 import time
@@ -11,7 +10,7 @@ from benchmarks.timing import spread
 from health import processes
 from orchestrator.injector import Strike
 
-ROLES, INTERVAL, WINDOW = ("trainer", "engine", "rollout", "supervisor"), 20, 2
+ROLES, INTERVAL, BEFORE, WINDOW = ("trainer", "engine", "rollout", "supervisor"), 20, 4, 3
 
 
 def moments(count, dice):
@@ -19,35 +18,36 @@ def moments(count, dice):
     return dice.sample([(part + dice.random()) / count for part in range(count)], count)
 
 
-def disturbed(config, strikes, shares, calm, every, *overrides):
+def disturbed(config, strikes, shares, every, *overrides):
     """Strikes once in `every` rollouts. Returns the rows, and the last status."""
     with runs.ours(config, "disturbed", *overrides) as target:
         for number, (strike, share) in enumerate(zip(strikes, shares, strict=True)):
-            steps = 2 + number * every
-            view = runs.wait_for(target, lambda view, steps=steps: view.trained >= steps)
-            time.sleep(max(0, view.last_metrics["time"] + share * runs.gaps(calm)[steps - 1] - time.time()))
+            view = runs.wait_for(target, lambda view, steps=BEFORE + number * every: view.trained >= steps)
+            time.sleep(max(0, view.last_metrics["time"] + share * view.last_metrics["perf/step_time"] - time.time()))
             runs.wait_for(target, lambda view, strike=strike: target.hit(strike, view))
-        view = runs.wait_for(target, lambda view: view.trained >= 2 + len(strikes) * every)
-    rows = works.metrics(target.layout.root)
-    assert all(a["train/loss"] == b["train/loss"] for a, b in zip(rows, calm, strict=False))
-    return rows, view
+        view = runs.wait_for(target, lambda view: view.trained >= BEFORE + len(strikes) * every)
+    assert view.exact
+    return works.metrics(target.layout.root), view
 
 
-def costs(config, strikes, shares, calm, *overrides):
-    rows, lost = disturbed(config, strikes, shares, calm, WINDOW, *overrides)[0], collections.defaultdict(list)
-    for number, strike in enumerate(strikes):
-        window = slice(1 + number * WINDOW, 1 + (number + 1) * WINDOW)
-        lost[strike.role].append(sum(runs.gaps(rows)[window]) - sum(runs.gaps(calm)[window]))
-    return lost
+def costs(rows, count, every):
+    """Each fault's, and the pace around it. A shared machine's speed drifts too much to compare with another run."""
+    gaps = runs.gaps(rows)
+    for first in range(BEFORE - 1, BEFORE - 1 + count * every, every):
+        pace = statistics.fmean([gaps[first - 1], *gaps[first + WINDOW : first + every]])
+        yield sum(gaps[first : first + WINDOW]) - WINDOW * pace, pace
 
 
 def recovery(args):
     config, dice, setting = works.write(args.folder / "recovery"), random.Random(0), f"checkpoint.interval={INTERVAL}"
-    strikes = [Strike("kill", role) for role in ROLES for _ in range(args.repeats)]
-    calm = runs.finished(config, "calm", max(INTERVAL + 1, 2 + WINDOW * len(strikes)), setting, "checkpoint.keep=9")
-    shares = [share for _ in ROLES for share in moments(args.repeats, dice)]
-    for role, lost in costs(config, strikes, shares, calm, setting).items():
-        print(f"killed {role}: {spread(lost)}")
+    strikes = [Strike("kill", role) for role in ROLES] * args.repeats
+    shares = [share for each in zip(*(moments(args.repeats, dice) for _ in ROLES), strict=True) for share in each]
+    rows = disturbed(config, strikes, shares, WINDOW + 1, setting)[0]
+    lost = [seconds for seconds, _ in costs(rows, len(strikes), WINDOW + 1)]
+    for number, role in enumerate(ROLES):
+        print(f"killed {role}: {spread(lost[number :: len(ROLES)])}")
+    calm = runs.finished(config, "calm", INTERVAL + 1, setting)
+    assert all(a["train/loss"] == b["train/loss"] for a, b in zip(rows, calm, strict=False))
     pace, starts = statistics.median(runs.gaps(calm)), []
     for _ in range(3):  # What slime must do: start everything, load the checkpoint, and do the rollouts since anew.
         began = time.time()
@@ -61,7 +61,7 @@ def recovery(args):
 def goodput(args):
     config, dice = works.write(args.folder / "goodput"), random.Random(1)
     strikes = [Strike("kill", ROLES[number % len(ROLES)]) for number in range(args.repeats)]
-    calm = runs.finished(config, "calm", count := 2 + 10 * len(strikes))
-    rows, view = disturbed(config, strikes, moments(len(strikes), dice), calm, 10)
-    ratio = sum(runs.gaps(calm)[1:]) / sum(runs.gaps(rows[:count])[1:])
-    print(f"{len(strikes)} kills: {ratio:.1%} of the undisturbed run's speed; the status says {view.goodput:.1%}")
+    rows, view = disturbed(config, strikes, moments(len(strikes), dice), 10)
+    lost, paces = zip(*costs(rows, len(strikes), 10), strict=True)
+    ratio = 10 * sum(paces) / (10 * sum(paces) + sum(lost))
+    print(f"{len(strikes)} kills: {ratio:.1%} of the undisturbed speed; the status says {view.goodput:.1%}")

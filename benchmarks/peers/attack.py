@@ -39,6 +39,7 @@ for share in moments(repeats, random.Random(2)):
     os.kill(last["pid"], signal.SIGKILL if how == "kill" else signal.SIGSTOP)
     struck.append(last["pid"])
     back = whole_steps(2, but=struck)[-1]
+    assert back["step"] > last["step"], "the peer has lost its state, so it is set up wrongly"
     time.sleep(0.1)
     # A step that one replica takes alone counts as half.
     done = {row["step"]: row["ranks"] / 2 for row in reversed(rows()) if last["step"] < row["step"] <= back["step"]}

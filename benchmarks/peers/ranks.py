@@ -74,10 +74,12 @@ def torchft_rank(home, rank):
         checkpoint_transport=PGTransport(group, _PATIENCE, model.device),
         init_sync=False,
     )
-    shared, optimizer = ft.DistributedDataParallel(manager, model), ft.Optimizer(manager, adam)
+    optimizer = ft.Optimizer(manager, adam)
     while True:
         optimizer.zero_grad()
-        step.backward(shared)
+        step.backward(model)  # Its DistributedDataParallel takes the survivor down too when gloo fails.
+        for work in [manager.allreduce(parameter.grad) for parameter in model.parameters()]:
+            work.wait()
         optimizer.step()
         step.report(home, int(rank), manager.current_step(), ranks=manager.num_participants())
 
