@@ -21,6 +21,7 @@ def cluster(job):
     cluster.close()
 
 
+@pytest.mark.slow
 def test_joins_a_cluster_and_leaves_it_clean(job, undisturbed, cluster):
     job.env["ONLY_AT_THE_LAUNCHER"] = "here"
     job.script("twist", "import os; os.environ['ONLY_AT_THE_LAUNCHER']")

@@ -57,11 +57,12 @@ def test_a_worker_that_holds_the_gil_for_30_seconds(job, undisturbed, roles):
 
 
 def test_the_whole_tree_paused_for_30_seconds(job, undisturbed):
+    reference = undisturbed("trainer.world_size=2")  # First, since making it takes longer than a held reward may.
     job.hold(2).launch("trainer.world_size=2", "reward.timeout=20")
     job.wait_for(lambda _: (job.control / "held-2").exists())  # The held rewards' deadlines are running from here.
     signal_all(tree := job.tree(), signal.SIGSTOP)
     time.sleep(30)
     signal_all(tree, signal.SIGCONT)
     time.sleep(5)
-    job.finish_as(undisturbed("trainer.world_size=2"))
+    job.finish_as(reference)
     assert job.incidents == []

@@ -25,6 +25,7 @@ def final_weights(job):
     return whole
 
 
+@pytest.mark.slow
 def test_megatron_changes_no_bit_whatever_is_killed(job, undisturbed):
     job.hold(1).launch(*TP2, PATIENT)
     job.reach(1)

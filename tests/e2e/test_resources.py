@@ -157,6 +157,7 @@ def fill(path):
             file.write(bytes(4096))
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_waited_out_or_stops_the_run_cleanly(job, undisturbed, small_disk):
     job.hold(4).launch("health.disk_timeout=8")
     before = (job.reach(4), job.pids())[1]
