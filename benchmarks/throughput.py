@@ -20,7 +20,7 @@ def throughput(args, work=works.SHORT, each=6):
             f"{name}: {spread(runs.gaps(rows))}, mean {statistics.fmean(runs.gaps(rows)):.2f} s;",
             f"length {mean(rows[1:], 'response_len/mean'):.1f}; zero advantage {mean(rows, 'zero_std_ratio'):.0%};",
             "reward by thirds",
-            *(f"{mean(third, 'raw_reward'):.2f}" for third in thirds),
+            *(f"{mean(third, 'raw_reward'):.2f}" for third in thirds if third),
         )
 
 
