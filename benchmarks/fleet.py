@@ -16,11 +16,11 @@ from health.config import HealthConfig
 from health.probes import TICK, Sighting
 from health.processes import Process, Vitals, collect_less_often
 from orchestrator import actors
-from orchestrator.cluster import private_environment
 from orchestrator.fleet import Fleet, Role
 from orchestrator.journal import Journal
 from orchestrator.placement import Demand
 from orchestrator.preflight import scratch_layout
+from orchestrator.ray_environment import private_environment
 from orchestrator.ray_head import start_node
 from orchestrator.supervisor import Supervisor
 from orchestrator.trends import Trends

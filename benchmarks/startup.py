@@ -9,7 +9,7 @@ import time
 from benchmarks import runs
 from benchmarks import work as works
 from benchmarks.timing import command, spread
-from orchestrator.cluster import private_environment
+from orchestrator.ray_environment import private_environment
 
 _FLOOR = f"""
 import os, tempfile, ray, torch, transformers

@@ -41,6 +41,13 @@ def cores() -> int:
     return max(1, min(counts))
 
 
+def share_of_a_core() -> float:
+    """What a thread gets at this instant: 1, or less while more want a core than the machine has."""
+    load = _words(Path("/proc/loadavg"))  # It cannot be read by a process that is out of descriptors.
+    runnable = int(load[3].partition("/")[0]) if load else 0
+    return min(1.0, (os.cpu_count() or 1) / max(1, runnable - 1))  # The caller is one of them.
+
+
 def available_memory() -> int:
     """The bytes that can still be taken before the machine or a cgroup runs out. Page cache counts as free."""
     amounts = [psutil.virtual_memory().available]

@@ -1,7 +1,8 @@
 """Telling frozen and stuck from slow.
 
 Time is counted in the observer's own ticks, never read from a clock: an observer that was itself paused or
-starved has seen nothing, and must not blame anyone for it.
+starved has seen nothing, and must not blame anyone for it. Against a deadline for work, a tick counts only for the
+share of it in which that work could have had a core.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from health.limits import share_of_a_core
 from health.processes import Process, cpu_time, is_runnable, is_stopped
 
 TICK = 0.5
@@ -22,13 +24,20 @@ def ticks(seconds: float) -> int:
     return math.ceil(seconds / TICK)
 
 
-async def expires(future: asyncio.Future[Any], seconds: float) -> bool:
+async def expires(future: asyncio.Future[Any], seconds: float, share: Callable[[], float] = lambda: 1.0) -> bool:
     """Waits for `future`, and says whether this process lived through `seconds` without its finishing."""
-    for _ in range(ticks(seconds)):
+    waited = 0.0
+    while waited < ticks(seconds):
         await asyncio.wait([future], timeout=min(TICK, seconds))
         if future.done():
             return False
+        waited += share()
     return True
+
+
+async def stalls(work: asyncio.Future[Any], seconds: float) -> bool:
+    """As `expires`, for work that needs this machine's cores."""
+    return await expires(work, seconds, share_of_a_core)
 
 
 async def within(seconds: float, condition: Callable[[], Awaitable[bool]]) -> bool:
@@ -79,21 +88,20 @@ class StallWatch:
 
     def __init__(self, floor: float, margin: int = _STALL_MARGIN) -> None:
         self._floor, self._margin = ticks(floor), margin
-        self._longest = 0
-        self._waited = 0
+        self._longest = self._waited = 0.0
         self._counter: object = None
 
     @property
     def seconds(self) -> float:
-        return self._waited * TICK
+        return int(self._waited) * TICK
 
     def reset(self) -> None:
         self._waited = 0
 
-    def tick(self, counter: object, *, busy: bool, loose: float | None = None) -> bool:
+    def tick(self, counter: object, *, busy: bool, loose: float | None = None, share: float = 1.0) -> bool:
         """Says whether the deadline has passed. With `loose`, that is the deadline, and nothing is learnt."""
         if busy and counter == self._counter:
-            self._waited += 1
+            self._waited += share
         else:
             if loose is None:
                 self._longest = max(self._longest, self._waited)

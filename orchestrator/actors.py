@@ -79,10 +79,10 @@ def nodes() -> list[Node]:
     return [Node(node["NodeID"], node["NodeManagerHostname"], node["Resources"]) for node in alive]
 
 
-def despite_cuts(stop: Any = tenacity.stop_never, **options: Any) -> dict[str, Any]:
+def despite_cuts(stop: Any = tenacity.stop_never) -> dict[str, Any]:
     """Arguments for tenacity. `ActorUnavailableError` means "may have run, may be alive", so ask again."""
     retry = tenacity.retry_if_exception_type(ActorUnavailableError)
-    return {"retry": retry, "wait": tenacity.wait_exponential(0.02, max=0.5), "stop": stop, "reraise": True, **options}
+    return {"retry": retry, "wait": tenacity.wait_exponential(0.02, max=0.5), "stop": stop, "reraise": True}
 
 
 def of_death(errors: list[RayError], birth: Birth | None) -> Fault:

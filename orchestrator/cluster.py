@@ -13,31 +13,14 @@ from health import network, processes
 from health.config import HealthConfig
 from health.diagnosis import log_tail, of_exit
 from health.faults import Fault, Refusal
-from health.probes import expires
+from health.probes import stalls
 from health.processes import Process
 from orchestrator.placement import Node
+from orchestrator.ray_environment import for_a_driver, private_environment
 from workers.forking.child import Child, ChildFailed
 from workers.forking.wire import Spec
 from workers.layout import Layout, scratch_of
 from workers.records import checksum
-
-
-def private_environment(token: str) -> dict[str, str]:
-    """For every process of the embedded Ray, and for its driver."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_ADDRESS", "RAY_AUTH_"))}
-    quiet = {"RAY_BACKEND_LOG_LEVEL": "error"}  # Its notes on each actor would pile up over a long run.
-    return (
-        quiet
-        | inherited
-        | {
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise 127.0.0.1 is rewritten to a routable address.
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": token,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_worker_niceness": "0",
-            "RAY_USE_UVLOOP": "0",
-        }
-    )
 
 
 class Cluster:
@@ -46,7 +29,7 @@ class Cluster:
         self.nodes: list[Node] = []
         self.scratch = None if address else scratch_of(launch)
         self._address, self._layout, self._health = address or "", layout, health
-        self._env = dict(os.environ) if address else private_environment(secrets.token_hex(32))
+        self._env = for_a_driver() if address else private_environment(secrets.token_hex(32))
         self._namespace = f"slime-run-{checksum([os.fsencode(layout.root.resolve())])[:16]}"
         self._head: Child | None = None
         self._servers: list[Process] = []
@@ -135,7 +118,7 @@ class Cluster:
     async def _call(self, child: Child, seconds: float, method: str, *args: Any) -> Any:
         asking = asyncio.ensure_future(child.call(method, *args))
         try:
-            if await expires(asking, seconds):
+            if await stalls(asking, seconds):
                 child.condemn(Fault("hang", f"stuck: Ray has not answered it for {seconds:g} s"))
             return await asking
         finally:

@@ -13,6 +13,7 @@ from msgspec import structs
 
 from health import processes
 from health.faults import Fault
+from health.limits import share_of_a_core
 from health.probes import TICK, ticks
 from health.processes import Process
 from health.stacks import read_stacks
@@ -56,8 +57,8 @@ class Fleet:
         self.troubles: collections.deque[Trouble] = collections.deque()
         self.troubled = asyncio.Event()
         self.closing = False
-        self.workers: dict[str, Worker] = {}
-        self._roster = Roster(self.workers)
+        self._roster = Roster()
+        self.workers = self._roster.workers
         self._context, self._journal, self._demands, self._tasks = context, journal, demands, tasks
         self._roles = roles
         self._attending: dict[str, asyncio.Task[None]] = {}
@@ -75,8 +76,7 @@ class Fleet:
             if name.startswith(prefix) and name.split("/")[1] in self._roles:
                 self._attend(Worker(self, name, handle, staff.get(name, [])))
         for name in [name for name in staff if name.startswith(prefix) and name not in found]:
-            self.workers[name] = worker = Worker(self, name, None, staff[name])
-            self._roster = Roster(self.workers)
+            self._roster.enter(worker := Worker(self, name, None, staff[name]))
             worker.died()
 
     @property
@@ -116,10 +116,10 @@ class Fleet:
         return not self._missing("trainer_actor")
 
     def of(self, role: str) -> list[Worker]:
-        return list(self._roster.by_role[role])
+        return self._roster.of(role)
 
     def agent_of(self, worker: Worker) -> Worker | None:
-        return self._agent_on(worker.birth.node_id) if worker.birth else None
+        return self._roster.agent_on(worker.birth.node_id) if worker.birth else None
 
     def owner(self, process: Process) -> Worker | None:
         return self._roster.owner(process)
@@ -153,8 +153,7 @@ class Fleet:
 
     def restaff(self, worker: Worker) -> None:
         if worker.name in self.workers:
-            if worker not in self._roster.by_machine[worker.identity.machine]:
-                self._roster.by_machine[worker.identity.machine].append(worker)
+            self._roster.enter(worker)
             self._waiting_since.pop((worker.role, worker.index), None)
             if self._journal.state.staff.get(worker.name) != worker.processes:
                 self._journal.append(Staffed(worker.name, worker.processes), durable=False)
@@ -169,7 +168,7 @@ class Fleet:
 
     def watched_by(self, worker: Worker) -> list[Process]:
         """An agent watches all on its machine, and all there watch the agent."""
-        others = [w for w in self._on(worker.identity.machine) if worker.role == "agent" or w.role == "agent"]
+        others = [w for w in self._roster.on(worker.identity.machine) if worker.role == "agent" or w.role == "agent"]
         return [process for other in others for process in other.processes]
 
     async def keep_watch(self) -> None:
@@ -180,7 +179,9 @@ class Fleet:
                 self._meter(self.workers.values())
             for trouble in watch.tick(list(self.workers.values())):
                 self.complain(trouble)
+            share = share_of_a_core()
             for worker in [worker for worker in self.workers.values() if not worker.processes]:
+                worker.unborn += share
                 self._mind_unplaced(worker)
 
     def can_spare(self, node: str) -> bool:
@@ -233,7 +234,7 @@ class Fleet:
         name = Worker.make_name(self._context.launch, role, index)
         self._waiting_since.setdefault((role, index), time.monotonic())
         # Back where it was, if that node is well: its spare is warm, and its agent has the snapshots.
-        home = self._agent_on(self._last_node.pop((role, index), None))
+        home = self._roster.agent_on(self._last_node.pop((role, index), None))
         near = home.pinned_to if home and home.pulse and home.silent < 4 and not home.cut else None
         self._attend(Worker(self, name, actors.create(name, demand.resources, near=near, avoiding=avoiding), []))
 
@@ -248,26 +249,21 @@ class Fleet:
         return [rank for rank in ranks if self._seat_of(rank.index) not in (None, rank.seat)]
 
     def _attend(self, worker: Worker) -> None:
-        self.workers[worker.name] = worker
-        self._roster = Roster(self.workers)
+        self._roster.enter(worker)
         kind, args = self._roles[worker.role]
         env = self._context.env | ({"CUDA_VISIBLE_DEVICES": worker.gpu} if worker.gpu else {})
         context = structs.replace(self._context, env=env)
         self._attending[worker.name] = self._tasks.create_task(worker.attend(kind, context, args))
 
     def _forget(self, worker: Worker) -> None:
-        del self.workers[worker.name]
-        self._roster = Roster(self.workers)
+        self._roster.remove(worker)
         if worker.birth:
             self._last_node[worker.role, worker.index] = worker.birth.node_id
         if attending := self._attending.pop(worker.name, None):
             attending.cancel()
 
-    def _agent_on(self, node_id: str | None) -> Worker | None:
-        return self._roster.agents.get(node_id) if node_id else None
-
     def _hire_agent(self, node_id: str) -> None:
-        if self._agent_on(node_id) is None:
+        if self._roster.agent_on(node_id) is None:
             agents = self.of("agent")
             index = next(i for i in itertools.count() if all(agent.index != i for agent in agents))
             name = Worker.make_name(self._context.launch, "agent", index, node_id)
@@ -282,7 +278,7 @@ class Fleet:
             cause = f"no node has taken it for {health.capacity_timeout:g} s: {lack}"
             advice = "Bring the capacity back, or raise health.capacity_timeout."
             worker.blame(Fault("startup", cause, advice=advice, retryable=False), "unplaced")
-        elif worker.silent >= ticks(health.stall_timeout):
+        elif worker.unborn >= ticks(health.stall_timeout):
             self._withdraw(worker)
             self.troubled.set()
 
@@ -290,12 +286,11 @@ class Fleet:
         self._forget(worker)
         ray.kill(worker.handle)
 
-    def _on(self, machine: str) -> list[Worker]:
-        return self._roster.by_machine[machine]
-
     async def _on_machine(self, machine: str, errand: Callable[[Worker], Awaitable[T]]) -> T | None:
         """Has the actor there that answered last do it."""
-        able = [worker for worker in self._on(machine) if worker.pulse and worker.silent < ticks(_ERRAND_SECONDS)]
+        able = [
+            worker for worker in self._roster.on(machine) if worker.pulse and worker.silent < ticks(_ERRAND_SECONDS)
+        ]
         with contextlib.suppress(TimeoutError, Interrupted):
             if able:
                 runner = min(able, key=lambda worker: (worker.silent > 2, worker.role != "agent"))

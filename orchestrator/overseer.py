@@ -15,6 +15,7 @@ from health import processes
 from health.config import HealthConfig
 from health.diagnosis import log_tail, of_exception, of_exit
 from health.faults import Fault, Incident
+from health.limits import share_of_a_core
 from health.probes import TICK, FreezeWatch, ticks, within
 from health.processes import Process, Vitals
 from health.stacks import read_stacks
@@ -41,7 +42,7 @@ class Overseer:
         self._admitted: tuple[Context, Brief] | None = None
         self._supervisor: Process | None = None
         self._link: tuple[asyncio.StreamWriter, asyncio.Task[Ending]] | None = None
-        self._log_offset = self._silent = 0
+        self._log_offset, self._silent = 0, 0.0
         self._spared: str | None = None
         self.vitals: dict[Process, Vitals] = {}
         """Of the processes on other machines."""
@@ -169,9 +170,9 @@ class Overseer:
                 raise self._trouble_with_supervisor()
             for process in eyes.tick(self._cluster.processes + supervisor).frozen:
                 raise TroubleError(Trouble(frozen(process, self._health)))
-            self._silent = self._silent + 1 if supervisor else 0
-            if self._silent >= ticks(self._health.stall_timeout):
-                raise TroubleError(Trouble(hang(supervisor[0], "stuck: it has not answered", self._silent * TICK)))
+            self._silent = self._silent + share_of_a_core() if supervisor else 0
+            if self._silent >= ticks(seconds := self._health.stall_timeout):
+                raise TroubleError(Trouble(hang(supervisor[0], "stuck: it has not answered", seconds)))
             unanswered = 0 if await self._cluster.head_answers() else unanswered + 1
             if unanswered >= 3:
                 raise self._head_lost()

@@ -6,8 +6,10 @@ import threading
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
+from ray._private import services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
@@ -16,11 +18,25 @@ from health.processes import Process, identify
 
 _OBJECT_STORE_BYTES = 100 * 2**20  # Samples and weights do not go through it.
 _PRUNE_SECONDS, _LONGEST_LOG = 5, 4096
+_FIRST_ACTORS = 5
+"""Every run has as many. Their processes start while the model is being inspected."""
 _SYSTEM = {
     "enable_metrics_collection": False,
-    "prestart_worker_first_driver": False,  # It would start one for each core.
+    "prestart_worker_first_driver": False,  # The driver would wait for them.
+    "enable_worker_prestart": True,
+    "num_workers_soft_limit": _FIRST_ACTORS,
+    "enable_pipe_based_agent_to_parent_health_check": True,
     "maximum_gcs_destroyed_actor_cached_count": 100,
 }
+_IDLE = '/bin/sh -c "read never"'  # A raylet insists on a command. This one ends with the pipe that it is given.
+_NO_AGENTS = (
+    f"--dashboard_agent_command={_IDLE}",
+    f"--runtime_env_agent_command={_IDLE}",
+    "--metrics-agent-port=-1",
+    "--metrics_export_port=-1",
+    "--dashboard_agent_listen_port=-1",
+    "--runtime_env_agent_port=-1",
+)
 
 
 class QuietNode(Node):
@@ -29,7 +45,24 @@ class QuietNode(Node):
         self._webui_url = ""
 
 
-def start_node(folder: str, *, head: bool = True, **options: Any) -> Node:
+class BareNode(QuietNode):
+    """Without Ray's two agents, which a run does not use.
+
+    A raylet aborts if they take 15 s to start, as on a busy machine or a slow file system, or if either dies.
+    """
+
+    def start_raylet(self, *args: Any, **options: Any) -> None:
+        def start(command: list[str], *args: Any, **options: Any) -> Any:
+            return real([*command, *_NO_AGENTS, *early], *args, **options)  # Of two flags alike, the later counts.
+
+        at_once = max(_FIRST_ACTORS, cores())
+        early = f"--num_prestart_python_workers={_FIRST_ACTORS}", f"--maximum_startup_concurrency={at_once}"
+        real = services.start_ray_process
+        with mock.patch.object(services, "start_ray_process", start):
+            super().start_raylet(*args, **options)
+
+
+def start_node(folder: str, kind: type[Node] = BareNode, *, head: bool = True, **options: Any) -> Node:
     defaults: dict[str, Any] = {
         "num_cpus": cores(),
         "no_monitor": True,
@@ -39,7 +72,7 @@ def start_node(folder: str, *, head: bool = True, **options: Any) -> Node:
         "object_store_memory": _OBJECT_STORE_BYTES,
         "_system_config": _SYSTEM if head else {},
     }
-    return QuietNode(RayParams(**defaults | options), head=head, shutdown_at_exit=False, spawn_reaper=False)
+    return kind(RayParams(**defaults | options), head=head, shutdown_at_exit=False, spawn_reaper=False)
 
 
 def _prune(logs: Path) -> None:

@@ -1,38 +1,41 @@
 """A launch's actors by name, and the look-ups that must stay quick with thousands of them."""
 
 import collections
-import functools
 
 from health.processes import Process
 from orchestrator.worker import Worker
 
 
 class Roster:
-    """A snapshot. Make a new one when an actor comes or goes."""
+    def __init__(self) -> None:
+        self.workers: dict[str, Worker] = {}
+        self._by_role: dict[str, dict[str, Worker]] = collections.defaultdict(dict)
+        self._by_machine: dict[str, dict[str, Worker]] = collections.defaultdict(dict)
+        self._agents: dict[str, Worker] = {}
 
-    def __init__(self, workers: dict[str, Worker]) -> None:
-        self._workers = workers
+    def enter(self, worker: Worker) -> None:
+        """Once more when its machine is known."""
+        self.workers[worker.name] = self._by_role[worker.role][worker.name] = worker
+        if worker.processes:
+            self._by_machine[worker.identity.machine][worker.name] = worker
+        if worker.role == "agent":
+            self._agents[worker.pinned_to] = worker
 
-    @functools.cached_property
-    def by_role(self) -> dict[str, list[Worker]]:
-        roles = collections.defaultdict(list)
-        for worker in sorted(self._workers.values(), key=lambda worker: worker.index):
-            roles[worker.role].append(worker)
-        return roles
+    def remove(self, worker: Worker) -> None:
+        del self.workers[worker.name], self._by_role[worker.role][worker.name]
+        self._by_machine[worker.identity.machine].pop(worker.name, None)
+        if self._agents.get(worker.pinned_to) is worker:
+            del self._agents[worker.pinned_to]
 
-    @functools.cached_property
-    def agents(self) -> dict[str | None, Worker]:
-        """By their nodes' ids."""
-        return {agent.pinned_to: agent for agent in self.by_role["agent"]}
+    def of(self, role: str) -> list[Worker]:
+        return sorted(self._by_role[role].values(), key=lambda worker: worker.index)
 
-    @functools.cached_property
-    def by_machine(self) -> dict[str, list[Worker]]:
-        machines = collections.defaultdict(list)
-        for worker in self._workers.values():
-            if worker.processes:
-                machines[worker.processes[0].machine].append(worker)
-        return machines
+    def on(self, machine: str) -> list[Worker]:
+        return list(self._by_machine[machine].values())
+
+    def agent_on(self, node_id: str | None) -> Worker | None:
+        return self._agents.get(node_id or "")
 
     def owner(self, process: Process) -> Worker | None:
-        among = self.by_machine[process.machine] if process.machine else self._workers.values()
-        return next((w for w in among if process == w.identity or process in w.processes), None)
+        among = self._by_machine[process.machine] if process.machine else self.workers
+        return next((w for w in among.values() if process == w.identity or process in w.processes), None)

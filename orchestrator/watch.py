@@ -70,7 +70,8 @@ class Watch:
         watch = self._stalls[key]
         loose = self._config.startup_timeout if "starting" in activities else None
         heard = all(worker.silent < 4 for worker in team)  # Silence has its own deadline.
-        if watch.tick([p.progress for p in pulses], busy=heard and bool(activities - {"idle"}), loose=loose):
+        busy, share = heard and bool(activities - {"idle"}), min((pulse.share for pulse in pulses), default=1.0)
+        if watch.tick([pulse.progress for pulse in pulses], busy=busy, loose=loose, share=share):
             seconds = watch.seconds
             watch.reset()
             culprits = [pulse.suspect for pulse in pulses if pulse.activity in ("working", "starting")]

@@ -43,9 +43,11 @@ class Worker:
         self.pulse: Pulse | None = None
         self.silent = 0
         """Ticks since it last answered, less those that it has been told to wait."""
+        self.unborn = 0.0
+        """Ticks in which Ray could have started its process, and has not."""
         self.cut: tuple[RayError, float] | None = None
         self.hosted = asyncio.Event()
-        self._employer, self._heard_at = employer, time.monotonic()
+        self._employer, self._heard_at, self._pause = employer, time.monotonic(), 1
 
     @staticmethod
     def make_name(launch: str, role: str, index: int, seat: str = "") -> str:
@@ -81,8 +83,8 @@ class Worker:
             self.hosted.set()
             while True:
                 done = [n.id for n in (self.pulse.notices if self.pulse else []) if employer.journalled.get(n.id)]
-                pause = employer.pause
-                self._absorb(await self.invoke("pulse", employer.turn[0], employer.watched_by(self), done, pause))
+                self._pause, watched = employer.pause, employer.watched_by(self)
+                self._absorb(await self.invoke("pulse", employer.turn[0], watched, done, self._pause))
         except Interrupted:
             pass
 
@@ -96,19 +98,18 @@ class Worker:
         self.blame(actors.of_death([e for e in (self.cut and self.cut[0], error) if e], self.birth))
 
     async def _ask(self, send: Callable[[], Awaitable[Any]]) -> Any:
-        def note_cut(state: tenacity.RetryCallState) -> None:
-            error = state.outcome.exception() if state.outcome else None
-            assert isinstance(error, RayError)
-            self.cut = self.cut or (error, time.time())
+        async def once() -> tuple[tuple[RayError, float] | None, Any]:
+            try:
+                return self.cut, await send()
+            except ActorUnavailableError as error:
+                self.cut = self.cut or (error, time.time())
+                raise
 
         try:
             try:
-                cut, answer = self.cut, await send()  # Setting up a retry would cost a third of a call.
-            except ActorUnavailableError as error:
-                self.cut = self.cut or (error, time.time())
-                async for attempt in tenacity.AsyncRetrying(**actors.despite_cuts(before_sleep=note_cut)):
-                    with attempt:
-                        cut, answer = self.cut, await send()
+                cut, answer = await once()  # Setting up a retry would cost a third of a call.
+            except ActorUnavailableError:
+                cut, answer = await tenacity.AsyncRetrying(**actors.despite_cuts())(once)
         except RayTaskError as error:
             if isinstance(error.cause, Fenced):
                 raise Fenced from error
@@ -117,7 +118,7 @@ class Worker:
         except RayError as error:
             self.died(error)
             raise Interrupted from error
-        self.silent, self._heard_at = 1 - self._employer.pause, time.monotonic()
+        self.silent, self._heard_at = 1 - self._pause, time.monotonic()
         if cut and cut is self.cut:  # Asked after the cut, and answered: that was the probe.
             self.cut = None
             fault = Fault("connection", f"ActorUnavailableError, but it answers a probe: {_first_line(cut[0])}")

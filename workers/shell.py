@@ -15,6 +15,7 @@ from msgspec import Struct, field
 from health import processes
 from health.diagnosis import of_exception
 from health.faults import Action, Fault, Fenced
+from health.limits import share_of_a_core
 from health.probes import TICK, FreezeWatch, Sighting, ticks
 from health.processes import Process, Vitals
 from health.stacks import read_stacks
@@ -55,6 +56,8 @@ class Pulse(Struct, frozen=True):
     vitals: dict[Process, Vitals]
     totals: Totals
     """Since its birth."""
+    share: float = 1.0
+    """Of a core, on its machine."""
 
 
 class Reply(Struct, frozen=True):
@@ -88,6 +91,7 @@ class Shell:
         self._sighting = Sighting()
         self._vitals: dict[Process, Vitals] = {}
         self._unheard = 0
+        self._share = 1.0
         self._ticker = asyncio.create_task(self._tick())
 
     async def call(self, turn: tuple[int, int], key: int, method: str, *args: Any) -> Reply:
@@ -199,9 +203,14 @@ class Shell:
     def _pulse(self) -> Pulse:
         progress = self.progress + sum(child.progress for child in self.children.values())
         notices = list(self._notices.values())
-        serial, roster = next(self._serials), self.roster()
+        serial, roster, (activity, suspect), totals = (
+            next(self._serials),
+            self.roster(),
+            self.activity(),
+            dict(self.totals),
+        )
         return Pulse(
-            serial, roster, notices, progress, *self.activity(), self._sighting, self._vitals, dict(self.totals)
+            serial, roster, notices, progress, activity, suspect, self._sighting, self._vitals, totals, self._share
         )
 
     async def _tick(self) -> None:
@@ -212,5 +221,5 @@ class Shell:
             before, self._sighting = self._sighting, watch.tick(self._watched)
             if self._sighting != before:
                 self._changed.set()
-            self._vitals = processes.vitals(self.roster())
+            self._vitals, self._share = processes.vitals(self.roster()), share_of_a_core()
         os._exit(0)  # No supervisor has asked for a long time: give the hardware back.

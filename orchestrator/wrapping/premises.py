@@ -13,11 +13,11 @@ from msgspec import Struct
 
 from health import network
 from health.text import redact
+from orchestrator.ray_environment import HOOK, JOB_CONFIG, UV_RUN, without_runtime_env
 from orchestrator.wrapping.inside import tagged
 from workers.layout import Layout
 
 _INSIDE = Path(tagged.__file__).parent
-_JOB_CONFIG, _HOOK = "RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK"
 _JANITOR_SECONDS = 90
 
 
@@ -67,11 +67,12 @@ class Premises:
     def environment(self) -> dict[str, str]:
         # Without SPT_NOENV, a process that sets its title overwrites the environment that others can see.
         marks, env = {tagged.VARIABLE: self._tag, "SPT_NOENV": "1"}, dict(os.environ)
-        config = json.loads(env.get(_JOB_CONFIG) or "{}")
+        config = json.loads(env.get(JOB_CONFIG) or "{}")
         runtime = config["runtime_env"] = config.get("runtime_env") or {}
         runtime["env_vars"] = (runtime.get("env_vars") or {}) | marks
-        env |= marks | {_JOB_CONFIG: json.dumps({"metadata": {}} | config), "SLIME_RUN_RAY_FILE": str(self._file)}
-        env |= {"SLIME_RUN_THEIR_HOOK": env.get(_HOOK, ""), _HOOK: "slime_run_hook.hook", "PYTHONUNBUFFERED": "1"}
+        env |= marks | {JOB_CONFIG: json.dumps({"metadata": {}} | config), "SLIME_RUN_RAY_FILE": str(self._file)}
+        env |= {"SLIME_RUN_THEIR_HOOK": env.get(HOOK, ""), HOOK: "slime_run_hook.hook", "PYTHONUNBUFFERED": "1"}
+        env |= {"SLIME_RUN_THEIR_UV": env.get(UV_RUN, "1"), UV_RUN: "0"}
         (hooks := self._layout.exchange / "hook").mkdir(exist_ok=True)
         (hooks / "slime_run_hook.py").write_bytes((_INSIDE / "slime_run_hook.py").read_bytes())
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(hooks)]))
@@ -100,7 +101,7 @@ class Premises:
         if (ray := self._ray) is None or not await self.head_answers():
             return Survey()
         python = ray.python if os.access(ray.python, os.X_OK) else sys.executable
-        env = {name: value for name, value in os.environ.items() if name not in (_JOB_CONFIG, _HOOK)}
+        env = without_runtime_env()
         env["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])
         command = python, str(_INSIDE / "janitor.py"), ray.address, self._tag, errand, *silent
         pipe = asyncio.subprocess.PIPE

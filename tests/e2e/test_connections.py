@@ -71,7 +71,7 @@ def test_connect_timeout_from_a_full_accept_queue(job, undisturbed):
                 (connection := crowd.enter_context(socket.socket())).setblocking(False)
                 connection.connect_ex(tuple(address))
             psutil.Process(tokenizer.pid).resume()
-            time.sleep(6)
+            time.sleep(10)
             crowd.close()
     job.reach(3)
     assert job.pids() == before

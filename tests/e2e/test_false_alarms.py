@@ -1,4 +1,4 @@
-"""Slow is not dead. All of these run on the default deadlines."""
+"""Slow is not dead. These run on the default deadlines, or on tighter ones."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.support.runs import signal_all
+from tests.support.runs import QUICK, signal_all
 
 pytestmark = pytest.mark.slow
 
@@ -20,15 +20,17 @@ any(map((time.monotonic() + 30).__lt__, itertools.starmap(time.monotonic, iterto
 """
 
 
+@pytest.mark.alone
 def test_four_times_as_many_busy_processes_as_cores(job, undisturbed):
     reference, cores = undisturbed("trainer.world_size=2"), sorted(os.sched_getaffinity(0))[:2]
 
     def confine():
         os.sched_setaffinity(0, cores)
 
-    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"], preexec_fn=confine) for _ in cores * 4]
+    options = {"preexec_fn": confine, "start_new_session": True}  # A kernel may share the cores out by session.
+    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"], **options) for _ in cores * 4]
     try:
-        job.launch("trainer.world_size=2", preexec_fn=confine).finish_as(reference)
+        job.launch("trainer.world_size=2", *QUICK, preexec_fn=confine).finish_as(reference)
     finally:
         for hog in hogs:
             hog.kill()

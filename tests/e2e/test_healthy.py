@@ -13,7 +13,7 @@ import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
 from health.limits import descriptors
-from tests.support.runs import ROLLOUTS, SAMPLES
+from tests.support.runs import ROLLOUTS, SAMPLES, UV_RUN
 from workers.store import read_groups
 
 
@@ -94,6 +94,12 @@ def test_a_live_run_shows_itself_and_keeps_to_itself(job, undisturbed):
     assert second.returncode == 2
     assert f"in use by process {roles['launcher']}" in second.stderr
     job.finish_as(undisturbed())
+    assert job.incidents == []
+
+
+def test_under_uv_run_and_a_ray_job_nothing_is_shipped_to_the_workers(job):
+    job.env["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps({"runtime_env": {"working_dir": "gcs://elsewhere.zip"}})
+    job.launch("rollout.num_rollout=1", prefix=UV_RUN).finish()
     assert job.incidents == []
 
 

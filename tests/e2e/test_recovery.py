@@ -37,7 +37,7 @@ def test_an_engine_that_claims_new_weights_and_keeps_the_old_serves_nothing(job,
 
 
 @pytest.mark.slow
-def test_a_blocked_client_does_not_cost_the_engine_its_process(job, undisturbed):
+def test_a_client_that_is_blocked_while_it_connects_blames_nobody(job, undisturbed):
     job.hold(2).launch()
     before = (job.reach(2), job.pids())[1]
     job.inject(
@@ -47,18 +47,17 @@ def test_a_blocked_client_does_not_cost_the_engine_its_process(job, undisturbed)
         real = aiohappyeyeballs.start_connection
         async def blocked(*args, **options):
             if once("blocked"):
-                time.sleep(5)
-                await asyncio.sleep(0.01)
+                asyncio.get_running_loop().call_soon(time.sleep, 9)
             return await real(*args, **options)
         aiohappyeyeballs.start_connection = blocked
         """,
     )
-    cut_connections(job.process("engine"))
+    job.wait_until_generated()
+    cut_connections(job.process("engine"))  # The idle ones, so that the next requests need new ones.
     job.reach(5)
     assert job.pids() == before
     job.finish_as(undisturbed())
-    (incident,) = job.state.incidents
-    assert (incident.action, "ConnectTimeout" in incident.fault.cause) == ("retry", True)
+    assert (job.control / "blocked").exists() and job.incidents == []
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.clusters import Cluster
-from tests.support.runs import Job, until
+from tests.support.runs import UV_RUN, Job, until
 from tests.support.wrapped import DIE, Wrapped
 
 WAIT = "while not (args.control / 'go').exists(): time.sleep(0.05)"
@@ -68,7 +68,7 @@ def test_killed_in_each_part_of_a_save_it_skips_and_repeats_no_prompt_and_spares
 @pytest.mark.slow
 def test_a_freeze_a_stall_among_pings_and_an_early_exit_are_faults(job, cluster):
     job.traps(generate_3="os.kill(os.getpid(), 19)", train_5="time.sleep(3600)", loop_7="time.sleep(1); sys.exit(0)")
-    job.wrap("health.frozen_timeout=3", "health.stall_timeout=8", "--keep", "2").finish_whole()
+    job.wrap("health.frozen_timeout=3", "health.stall_timeout=8", "--keep", "2", prefix=UV_RUN).finish_whole()
     assert [kind for _, kind, _ in job.incidents] == ["hang", "hang", "crash"], job.output
     assert job.causes[0].startswith("frozen: ray::RolloutManager") and job.causes[1].startswith("stalled")
     assert "exited with 0 before" in job.causes[2]

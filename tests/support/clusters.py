@@ -11,7 +11,7 @@ import tempfile
 import psutil
 import pytest
 
-from orchestrator.cluster import private_environment
+from orchestrator.ray_environment import private_environment
 from tests.support.runs import SUPPORT, signal_all
 
 _APART = ["unshare", "--pid", "--uts", "--fork", "--kill-child", "--mount-proc"]

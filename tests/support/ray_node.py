@@ -8,7 +8,7 @@ import sys
 import time
 
 from health import processes
-from orchestrator.ray_head import start_node
+from orchestrator.ray_head import QuietNode, start_node
 
 folder, port, role, resources = sys.argv[1:5]
 if os.getpid() == 1:
@@ -19,7 +19,9 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RL
 where = {"gcs_server_port": int(port)} if role == "head" else {"gcs_address": f"127.0.0.1:{port}"}
 offered = json.loads(resources)
 where["num_gpus"] = offered.pop("GPU", 0)
-node = start_node(folder, head=role == "head", num_cpus=2, resources=offered, include_log_monitor=True, **where)
+node = start_node(
+    folder, QuietNode, head=role == "head", num_cpus=2, resources=offered, include_log_monitor=True, **where
+)
 print("ready", flush=True)
 while True:
     processes.reap()

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import torch
+import uv
 from safetensors.torch import load_file
 
 from health import processes
@@ -29,6 +30,7 @@ ROLLOUTS, SAMPLES = 8, 16
 PATIENCE = 180
 QUICK = ("health.frozen_timeout=3", "health.stall_timeout=10")
 PATIENT = "health.frozen_timeout=60"  # For tests that pause a process to aim another fault.
+UV_RUN = uv.find_uv_bin(), "run", "--offline", "--no-project", "--no-cache", "--python", sys.executable
 
 
 def settings(assets):
@@ -179,7 +181,7 @@ class Job:
         """
         now, victim = self.view.trained, self.process(role, index)
         needed = self.process({"train": "trainer", "sync": "engine", "generate": "tokenizer"}[phase])
-        until(lambda: len(self._logged(now)) == SAMPLES)
+        self.wait_until_generated()
         with contextlib.ExitStack() as stack:
             with paused(needed) if needed != victim and phase == "generate" else contextlib.nullcontext():
                 if needed == victim or phase != "generate":
@@ -189,6 +191,10 @@ class Job:
                 stack.enter_context(paused(victim))
             time.sleep(0.3)
             yield victim
+
+    def wait_until_generated(self):
+        """Until the held rollout has no request under way."""
+        until(lambda: len(self._logged(self.view.trained)) == SAMPLES)
 
     def _logged(self, rollout_id):
         paths = self.layout.samples.glob(f"*-{rollout_id:08d}-*")

@@ -24,9 +24,11 @@ class Wrapped(Job):
         usual = f"--num-rollout {ROLLOUTS} --rollout-batch-size {BATCH} --save-interval 2".split()
         return [sys.executable, self.program, "--control", self.control, "--save", self.save, *usual, *flags]
 
-    def wrap(self, *options, flags=(), command=None):
+    def wrap(self, *options, flags=(), command=None, prefix=()):
         line = command or self.line(*flags)
-        return self._start(["wrap", "--run-dir", self.layout.root, "metrics.port=0", *options, "--", *line])
+        return self._start(
+            ["wrap", "--run-dir", self.layout.root, "metrics.port=0", *options, "--", *line], prefix=prefix
+        )
 
     def traps(self, **code):
         for name, text in code.items():

@@ -11,9 +11,9 @@ from orchestrator.watch import Watch
 from workers.shell import Pulse
 
 
-def worker(role, index, machine, activity="idle", *, answers=True):
+def worker(role, index, machine, activity="idle", *, answers=True, share=1.0):
     process = Process(role, index, 100 + index, machine, machine, 0)
-    pulse = Pulse(1, [process], [], 0, activity, process, Sighting(), {}, {})
+    pulse = Pulse(1, [process], [], 0, activity, process, Sighting(), {}, {}, share)
     return SimpleNamespace(
         role=role, index=index, identity=process, processes=[process], pulse=pulse, silent=0, cut=None, answers=answers
     )
@@ -43,6 +43,10 @@ def test_when_all_nodes_fall_silent_at_once_it_is_distrusted():
 
 def test_a_silent_worker_whose_neighbour_answers_may_be_computing():
     assert first_blame([worker("agent", 0, "a"), worker("rollout", 1, "a", answers=False)]) == (ticks(60), [(1, None)])
+
+
+def test_a_worker_on_a_crowded_machine_has_longer_in_proportion():
+    assert first_blame([worker("rollout", 0, "a", "working", share=0.25)]) == (ticks(240) + 1, [(0, None)])
 
 
 @pytest.mark.parametrize(

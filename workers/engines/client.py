@@ -7,11 +7,10 @@ from typing import Any
 
 import httpx
 import msgspec
-from httpx_aiohttp import AiohttpTransport
 
 from workers.engines.messages import Chunk, Request
+from workers.engines.transport import Transport
 
-CONNECT_TIMEOUT = 3.0
 REFUSED, WRONG_WEIGHTS = 400, 409
 _JSON = {"Content-Type": "application/json"}
 
@@ -26,14 +25,12 @@ class EngineError(Exception):
 
 class Client(abc.ABC):
     def __init__(self, url: str, secret: str, silence: float | None = None, *, keep_alive: bool = True) -> None:
-        # httpx's own pool costs CPU time that grows with the square of the connections in it.
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=3)  # uvicorn closes an idle one after 5 s.
-        self._transport = AiohttpTransport(limits=limits, verify=url.startswith("https"))
+        self._transport = Transport(verify=url.startswith("https"))
         self._templates: dict[str, httpx.Request] = {}
         self._http = httpx.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {secret}"} | ({} if keep_alive else {"Connection": "close"}),
-            timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT, read=silence),
+            timeout=httpx.Timeout(None, read=silence),
             transport=self._transport,
             trust_env=False,  # A proxy must see neither the secret nor the samples.
         )

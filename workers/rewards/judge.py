@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from health.faults import Fault
-from health.probes import expires
+from health.probes import stalls
 from workers import plugins
 from workers.forking.pool import Pool
 from workers.patience import Patience
@@ -35,7 +35,7 @@ class Judge:
         async with self.pool.borrow() as child:
             asking = asyncio.ensure_future(child.call(method, *args))
             try:
-                if await expires(asking, self._timeout):
+                if await stalls(asking, self._timeout):
                     child.condemn(Fault("sample", f"no score within reward.timeout ({self._timeout:g} s)"))
                 return await asking
             finally:

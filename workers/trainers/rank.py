@@ -73,7 +73,8 @@ class Rank(abc.ABC):
     def _gradients(self) -> list[torch.Tensor]: ...
 
     @abc.abstractmethod
-    def _update(self, lr: float) -> None: ...
+    def _update(self, lr: float, slot: int | None) -> None:
+        """`slot` is where the new state will be stored, if it will."""
 
     @abc.abstractmethod
     def _score(self, example: Example) -> torch.Tensor:
@@ -108,7 +109,7 @@ class Rank(abc.ABC):
     def load_pretrained(self, slot: int) -> None:
         model, moments = self._slot(slot)
         _fill_from(model, self._context.model.folder())
-        written = os.fstat(owner.descriptors[2 + 2 * slot]).st_blocks * 512 > len(weights.header(moments))
+        written = os.fstat(_slot_files()[slot][1]).st_blocks * 512 > len(weights.header(moments))
         for moment in owner.counting(moments.values() if written else ()):  # A new file is all zeros.
             moment.zero_()
 
@@ -153,7 +154,7 @@ class Rank(abc.ABC):
         self._require_model()
         with self._group.or_leave():
             if not lesson.skip:
-                self._apply(lesson.rates[-1])
+                self._apply(lesson.rates[-1], slot)
             self._store(slot)
         self._stamp = stamp
 
@@ -219,8 +220,8 @@ class Rank(abc.ABC):
         return loss.metrics(sums.tolist(), whole, run, config) | {"train/grad_norm": norm}, time.perf_counter() - began
 
     @torch.no_grad()
-    def _apply(self, lr: float) -> None:
-        self._update(lr)
+    def _apply(self, lr: float, slot: int | None = None) -> None:
+        self._update(lr, slot)
         self._count += 1
         self._check_finite()
 
@@ -237,10 +238,9 @@ class Rank(abc.ABC):
 
     def _map_slots(self) -> None:
         self._moments["step"], self._stamp = self._count, None  # Last, so that it leaves the others aligned.
-        descriptors = iter(owner.descriptors[1:])
         self._slots = [
             (weights.map_file(model, self._weights), weights.map_file(optimizer, self._moments))
-            for model, optimizer in zip(descriptors, descriptors, strict=True)
+            for model, optimizer in _slot_files()
         ]
 
     def _hold(self, slot: int, stamp: int) -> None:
@@ -282,6 +282,11 @@ class Rank(abc.ABC):
         owner.advance()
         if owner.has_called():
             raise FaultError(_CALLED_OFF)
+
+
+def _slot_files() -> list[tuple[int, int]]:
+    """Each slot's model and optimizer. The first descriptor is the outbox."""
+    return list(zip(owner.descriptors[1::2], owner.descriptors[2::2], strict=True))
 
 
 def _fill_from(tensors: Tensors, folder: str) -> None:

@@ -29,24 +29,13 @@ class TorchRank(Rank):
         self._in_slots = self._device == "cpu" and config.steps_in_place
         self._shares_prompts = attention.is_plain(self._architecture)
         self._head_is_last: bool | None = None
-        self._destination: weights.Tensors = {}
 
     @torch.no_grad()
     def step(self, lesson: Lesson, slot: int, stamp: int) -> None:
         """On a CPU, the new state is computed where it is to lie."""
-        if not self._in_slots:
-            return super().step(lesson, slot, stamp)
-        self._stamp, (model, moments) = None, self._slot(slot)
-        self._destination = model | moments
-        self._moved("step", self._count)
         super().step(lesson, slot, stamp)
-        self._attach(slot)
-
-    def _moved(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Just before its update, which then finds it in the processor's cache."""
         if self._in_slots:
-            tensor.data = self._destination[key].copy_(tensor)
-        return tensor
+            self._attach(slot)
 
     def _build(self) -> None:
         self._model = self._new_model(self._device)
@@ -141,12 +130,21 @@ class TorchRank(Rank):
     def _working_copies(self) -> Iterable[torch.Tensor]:
         return [self._gradient]
 
-    def _update(self, lr: float) -> None:
-        config = self._config
+    def _update(self, lr: float, slot: int | None) -> None:
+        config, places = self._config, self._slot(slot) if self._in_slots and slot is not None else ()
+
+        def moved(key: str, tensor: torch.Tensor) -> torch.Tensor:
+            """Just before its update, which then finds it in the processor's cache."""
+            for place in places:
+                if key in place:
+                    tensor.data = place[key].copy_(tensor)
+            return tensor
+
+        moved("step", self._count)
         for (key, parameter), gradient in owner.counting(zip(self._parameters.items(), self._gradients(), strict=True)):
-            first, second = (self._moved(name := f"{moment}.{key}", self._moments[name]) for moment in MOMENTS)
+            first, second = (moved(name := f"{moment}.{key}", self._moments[name]) for moment in MOMENTS)
             adamw(
-                [self._moved(key, parameter)],
+                [moved(key, parameter)],
                 [gradient],
                 [first],
                 [second],

@@ -1,5 +1,6 @@
 """Ray calls `hook` in the job's driver, as it connects."""
 
+import contextlib
 import json
 import os
 import pkgutil
@@ -14,6 +15,9 @@ def hook(runtime_env: dict[str, Any] | None) -> dict[str, Any]:
 
     if theirs := os.environ.get("SLIME_RUN_THEIR_HOOK"):
         runtime_env = pkgutil.resolve_name(theirs)(runtime_env)
+    if os.environ.get("SLIME_RUN_THEIR_UV", "").lower() in ("1", "true"):  # Ray would call this in place of any hook.
+        with contextlib.suppress(ImportError):
+            runtime_env = pkgutil.resolve_name("ray._private.runtime_env.uv_runtime_env_hook:hook")(runtime_env)
     result = dict(runtime_env or {})
     result["env_vars"] = {k: v for k, v in (result.get("env_vars") or {}).items() if k != _SETUP_VARIABLE}
     their_setup, wandb_id = result.get(_SETUP), os.environ.get("SLIME_RUN_WANDB")

@@ -34,6 +34,9 @@ class Decoder(Protocol):
     def decode(self, tiles: list[Lanes]) -> Iterator[dict[int, torch.Tensor]]:
         """Tile by tile, the logits that follow. It is given all that run, none in a later tile than before."""
 
+    def release(self) -> None:
+        """Frees what it keeps from one `decode` to the next."""
+
 
 def make_decoder(config: Any, device: str) -> Decoder:
     return TiledDecoder(config, device) if attention.is_plain(config) else SerialDecoder(config, device)
@@ -89,6 +92,9 @@ class TiledDecoder:
             logits = self._run([row[-1:] for row in rows], [[len(row) - 1] for row in rows], tile=tile)
             yield {lane: logits[lane] for lane in lanes}
 
+    def release(self) -> None:
+        self._tiles = []
+
     def _run(self, tokens: list[list[int]], positions: list[list[int]], **caches: Any) -> torch.Tensor:
         output = self.model(
             input_ids=torch.tensor(tokens, device=self._device),
@@ -116,6 +122,9 @@ class SerialDecoder:
     def decode(self, tiles: list[Lanes]) -> Iterator[dict[int, torch.Tensor]]:
         for tile in tiles:  # A model that keeps no cache is given the whole sequence again.
             yield {lane: self._run(ids if kept is None else ids[-1:], kept)[1] for lane, (kept, ids) in tile.items()}
+
+    def release(self) -> None:
+        pass
 
     def _run(self, tokens: list[int], cache: Any) -> tuple[Any, torch.Tensor]:
         output = self.model(input_ids=torch.tensor([tokens], device=self._device), cache=cache, use_cache=True)

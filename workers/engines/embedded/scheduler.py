@@ -143,7 +143,7 @@ class Scheduler:
         tensors = tensors_of(self._decoder.model)
         if update is None:
             self._running = [sequence for sequence in self._running if self._is_live(sequence)]
-            list(self._decoder.decode([]))  # Which frees its tiles.
+            self._decoder.release()
             self._loan.give(tensors.values())
             return
         self._loan.take_back()

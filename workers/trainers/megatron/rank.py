@@ -149,7 +149,7 @@ class MegatronRank(Rank):
     def _gradients(self) -> list[torch.Tensor]:
         return [master.grad for part in self._parts() for master in part.get_parameters()]
 
-    def _update(self, lr: float) -> None:
+    def _update(self, lr: float, slot: int | None) -> None:
         """Each parameter is given the step count anew. After Megatron's own load they share one, and all raise it."""
         count = int(self._count.item())
         for part in self._parts():
