@@ -11,7 +11,7 @@ import msgspec
 
 from health.diagnosis import log_tail, of_exit
 from health.faults import Refusal
-from health.probes import expires
+from health.probes import expires, stalls
 from health.text import size
 from orchestrator import placement, slime_flags
 from orchestrator.cluster import Cluster
@@ -143,7 +143,7 @@ async def _ask(
     for tries_left in reversed(range(_TRIES)):
         asking = asyncio.create_task(once())
         try:
-            if await expires(asking, config.health.startup_timeout):
+            if await stalls(asking, config.health.startup_timeout):
                 raise Refusal(f"Loading {target} took longer than health.startup_timeout. See {layout.log('check')}.")
             return asking.result()
         except ChildFailed as error:

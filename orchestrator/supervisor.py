@@ -13,6 +13,7 @@ import ray
 
 from health.diagnosis import of_exception
 from health.faults import Fault, FaultError, Fenced, Incident
+from health.limits import share_of_a_core
 from health.probes import TICK, StallWatch
 from health.processes import Process
 from orchestrator import events, link, loop, slime_flags
@@ -174,7 +175,7 @@ class Supervisor:
                     writer.write(wire.frame({process: own for process, own in vitals.items() if not process.is_local}))
             await asyncio.sleep(TICK)
             busy = [w.pulse.progress for w in self._fleet.workers.values() if w.pulse and w.role != "engine_actor"]
-            if watch.tick((busy, self._journal.state.last_at), busy=True):
+            if watch.tick((busy, self._journal.state.last_at), busy=True, share=share_of_a_core()):
                 raise FaultError(Fault("hang", f"nothing in the run has moved for {watch.seconds:g} s"))
 
     def _roles(self) -> dict[str, Role]:

@@ -64,8 +64,8 @@ def undisturbed(made_once, assets):
 def job(tmp_path, assets):
     yield (job := Job(tmp_path, assets))
     job.close()
-    for incident in job.state.incidents:  # Shown if the test has failed.
-        print(f"{incident.fault.where}: {incident.fault.cause} -> {incident.action}")
+    if job.target:  # Its incidents, which pytest shows if the test has failed.
+        print(*(line for line in job.output.splitlines() if " ! " in line), sep="\n")
 
 
 @pytest.fixture

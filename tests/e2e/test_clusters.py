@@ -108,7 +108,7 @@ def test_a_node_with_ecc_errors_is_avoided(job, undisturbed, cluster):
     assert job.incidents == [("trainer", "hardware", "avoid node")]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_frozen_worker_on_another_node_is_seen_by_its_agent(job, undisturbed, cluster):
     cluster.add("first", away=2)
     job.hold(2).launch("--address", cluster.address, AWAY, "trainer.world_size=2", "health.frozen_timeout=4")

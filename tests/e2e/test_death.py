@@ -41,7 +41,7 @@ def test_only_the_killed_part_is_replaced(job, undisturbed, roles):
     assert job.events(events.Replaying) == []
 
 
-@pytest.mark.parametrize(("ranks", "replayed"), [(1, [2, 1]), (2, [])])
+@pytest.mark.parametrize(("ranks", "replayed"), [(1, [2, 1]), pytest.param(2, [], marks=pytest.mark.slow)])
 def test_lost_snapshots_come_back_from_a_replica_or_by_replay(job, undisturbed, ranks, replayed):
     size = ["trainer.world_size=2"] * (ranks - 1)
     job.hold(2).launch(*size)

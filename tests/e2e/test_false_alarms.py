@@ -45,7 +45,7 @@ def test_a_reward_that_takes_45_seconds(job, undisturbed):
     assert job.rows[2]["perf/step_time"] > 45
 
 
-@pytest.mark.parametrize("roles", [["trainer", "engine"], ["rollout"]])
+@pytest.mark.parametrize("roles", [["trainer", "engine"], pytest.param(["rollout"], marks=pytest.mark.extended)])
 def test_a_worker_that_holds_the_gil_for_30_seconds(job, undisturbed, roles):
     job.hold(2).launch()
     before = (job.reach(2), job.pids())[1]

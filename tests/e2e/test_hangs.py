@@ -21,7 +21,9 @@ def stacks(job, incident):
     "roles",
     [
         ["rollout", "engine", "trainer", "supervisor", "reward", "spare"],
-        ["engine_actor", "trainer_actor", "tokenizer", "agent", "driver", "ray_head"],
+        pytest.param(
+            ["engine_actor", "trainer_actor", "tokenizer", "agent", "driver", "ray_head"], marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_frozen_process_is_replaced(job, undisturbed, roles):
@@ -54,9 +56,9 @@ def test_a_frozen_rank_is_blamed_and_not_the_one_that_waits(job, undisturbed):
     [
         ("trainer", "workers.trainers.torch_rank", "TorchRank", "backward"),
         ("engine", "workers.engines.embedded.decoders", "TiledDecoder", "decode"),
-        ("engine", "workers.engines.embedded.scheduler", "Scheduler", "_load"),
+        pytest.param("engine", "workers.engines.embedded.scheduler", "Scheduler", "_load", marks=pytest.mark.extended),
         pytest.param("engine", "aiohttp.web", "Request", "read", marks=pytest.mark.extended),
-        ("trainer_actor", "workers.trainers.snapshot", "Slot", "save"),
+        pytest.param("trainer_actor", "workers.trainers.snapshot", "Slot", "save", marks=pytest.mark.extended),
         pytest.param("rollout", "workers.data.corpus", "Prompts", "__getitem__", marks=pytest.mark.extended),
         ("supervisor", "orchestrator.trends", "Trends", "leakers"),
     ],

@@ -119,7 +119,7 @@ def test_the_recipe_killed_again_and_again_ends_the_same(job, undisturbed, recip
     assert len(job.events(events.Evaluated)) == 4
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_tool_that_fails_once_changes_nothing_and_costs_its_neighbours_no_tries(job, undisturbed, recipe):
     reference = undisturbed(*recipe)
     trained = [each.index for each in check_history(reference)]

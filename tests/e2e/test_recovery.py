@@ -36,7 +36,7 @@ def test_an_engine_that_claims_new_weights_and_keeps_the_old_serves_nothing(job,
     assert job.incidents == [("engine", "engine", "restart worker")]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_client_that_is_blocked_while_it_connects_blames_nobody(job, undisturbed):
     job.hold(2).launch()
     before = (job.reach(2), job.pids())[1]

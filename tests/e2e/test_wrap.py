@@ -86,7 +86,7 @@ def test_an_async_jobs_position_is_mended_and_a_checkpoint_that_will_not_load_is
     assert [incident.lost for incident in job.state.incidents] == ["", ""]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_what_a_restart_cannot_cure_stops_it_and_the_same_command_goes_on(job, cluster):
     job.traps(start="import a_module_that_is_not_there").wrap().finish(3)
     assert [(kind, action) for _, kind, action in job.incidents] == [("startup", "stop")], job.output

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Awaitable
 
 from health.faults import Fault, FaultError
-from health.probes import TICK, expires
+from health.probes import TICK, expires, stalls
 from workers.engines.client import FAILURES, describe
 from workers.engines.messages import Endpoint
 from workers.engines.sglang import SGLang
@@ -53,7 +53,7 @@ class Broadcaster:
     async def _together(self, *sides: Awaitable[object]) -> None:
         tasks = [asyncio.ensure_future(side) for side in sides]
         try:
-            if await expires(both := asyncio.gather(*tasks), seconds := self._context.health.stall_timeout):
+            if await stalls(both := asyncio.gather(*tasks), seconds := self._context.health.stall_timeout):
                 both.cancel()
                 raise FaultError(Fault("hang", f"it has made no progress for {seconds:g} s"))
             both.result()

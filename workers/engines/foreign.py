@@ -12,6 +12,7 @@ from typing import NoReturn, TypeVar
 
 from health.diagnosis import of_hang
 from health.faults import Fault, FaultError
+from health.limits import share_of_a_core
 from health.probes import TICK, StallWatch, ticks
 from health.processes import Process
 from workers.context import Context
@@ -149,7 +150,7 @@ class ForeignHost(Shell, abc.ABC):
         task, watch = asyncio.ensure_future(work), watch or self._control
         loose = None if self._synced_once else self.context.health.startup_timeout
         try:
-            while not watch.tick(task, busy=True, loose=loose):
+            while not watch.tick(task, busy=True, loose=loose, share=share_of_a_core()):
                 if (await asyncio.wait([task], timeout=TICK))[0]:
                     return task.result()
         finally:

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from health.faults import Fault
+from health.limits import share_of_a_core
 from health.probes import TICK, expires, ticks
 from workers.engines.messages import Chunk
 from workers.forking import wire
@@ -105,7 +106,7 @@ class Episodes:
         """None if it failed in a way that may be a neighbour's doing."""
         key, asked, shared = next(self._keys), collections.Counter[str](), not play.alone
         end: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        waiting, idle, gone = 0, 0, asyncio.get_running_loop().create_future()
+        waiting, idle, gone = 0, 0.0, asyncio.get_running_loop().create_future()
 
         def deliver(number: int, answer: asyncio.Future[Chunk]) -> None:
             nonlocal waiting, idle
@@ -130,7 +131,7 @@ class Episodes:
         try:
             while not end.done() and not line.child.ended.done() and idle < ticks(self._config.tool_timeout):
                 await asyncio.wait([end, line.child.ended], timeout=TICK, return_when=asyncio.FIRST_COMPLETED)
-                idle = 0 if waiting else idle + 1
+                idle = 0 if waiting else idle + share_of_a_core()
             if end.done():
                 if isinstance(outcome := end.result(), Completion):
                     return outcome
@@ -139,7 +140,8 @@ class Episodes:
             if line.child.ended.done():
                 error: ChildFailed = ChildGone(line.child.ended.result(), line.child.process)
             else:
-                cause = f"it neither asked the engine nor returned within rollout.tool_timeout ({idle * TICK:g} s)"
+                cause = "it neither asked the engine nor returned within "
+                cause += f"rollout.tool_timeout ({self._config.tool_timeout:g} s)"
                 error = ChildFailed(Fault("sample", cause), line.child.process)
                 line.send("cancel", key, None)
                 if await expires(gone, _TO_GIVE_UP):  # Something blocks the event loop.
