@@ -33,7 +33,9 @@ def in_trainers(job, harm):
 def test_one_oom_is_tried_again_unchanged(job, undisturbed):
     job.hold(2).launch("trainer.world_size=2")
     job.reach(2)
-    job.inject(job.process("trainer", 1), "sys.modules['workers.trainers.rank'].examples = lambda _: bytearray(2**50)")
+    job.inject(
+        job.process("trainer", 1), "sys.modules['workers.trainers.rank'].read_groups = lambda *_: bytearray(2**50)"
+    )
     job.finish_as(undisturbed("trainer.world_size=2"))
     assert job.incidents == [("trainer", "memory", "restart worker")]
 
