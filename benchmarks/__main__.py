@@ -6,6 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.work import MODEL
+from workers.models.source import find_model
+
 SIDE_BY_SIDE = ("throughput", "long", "recovery", "goodput", "ranks", "frozen", "overhead", "startup", "wide")
 ALONE = ("client", "fleet")
 
@@ -16,6 +19,7 @@ parser.add_argument("--gsm8k", type=Path, help="train.jsonl from github.com/open
 parser.add_argument("--repeats", type=int, default=4)
 parser.add_argument("--peers", default=".engines/peers/bin/python", help="the interpreter that has the peers")
 args = parser.parse_args()
+find_model(MODEL)  # Now, so that no download is timed, and since the peers have no network.
 for name in args.names or SIDE_BY_SIDE + ALONE:
     print(f"== {name}", flush=True)
     if name in ALONE:

@@ -89,21 +89,25 @@ class StallWatch:
     def __init__(self, floor: float, margin: int = _STALL_MARGIN) -> None:
         self._floor, self._margin = ticks(floor), margin
         self._longest = self._waited = 0.0
+        self._lived = 0
         self._counter: object = None
 
     @property
     def seconds(self) -> float:
-        return int(self._waited) * TICK
+        """For how long the counter has stood still, however little of that counted against the deadline."""
+        return self._lived * TICK
 
     def reset(self) -> None:
-        self._waited = 0
+        self._waited = self._lived = 0
 
     def tick(self, counter: object, *, busy: bool, loose: float | None = None, share: float = 1.0) -> bool:
         """Says whether the deadline has passed. With `loose`, that is the deadline, and nothing is learnt."""
         if busy and counter == self._counter:
             self._waited += share
+            self._lived += 1
         else:
             if loose is None:
                 self._longest = max(self._longest, self._waited)
-            self._counter, self._waited = counter, 0
+            self._counter = counter
+            self.reset()
         return self._waited >= max(self._floor, self._margin * self._longest, ticks(loose or 0))

@@ -49,6 +49,15 @@ def test_a_worker_on_a_crowded_machine_has_longer_in_proportion():
     assert first_blame([worker("rollout", 0, "a", "working", share=0.25)]) == (ticks(240) + 1, [(0, None)])
 
 
+def test_the_incident_has_the_whole_wait_and_not_the_part_that_counted():
+    watch, crowded = Watch(HealthConfig()), worker("rollout", 0, "a", "working", share=0.25)
+    troubles = []
+    while not troubles:
+        crowded.silent = 0
+        troubles = list(watch.tick([crowded]))
+    assert troubles[0].notice.fault.cause == "stuck: it has made no progress for 240 s"
+
+
 @pytest.mark.parametrize(
     ("activities", "expected"),
     [
