@@ -46,7 +46,9 @@ class LogReader:
         self._found: dict[str, _Found] = {}
         self._survived: _Found | None = None
         self._progress, self._step = 0, b""
-        self._in_constructor = self._relayed = False
+        self._in_constructor = False
+        self._stepper = ""
+        """The actor that reported the last step, if one did."""
 
     def feed(self, data: bytes) -> None:
         self._pending += data
@@ -65,10 +67,7 @@ class LogReader:
             return None
         live = _mattering(found)
         first = min(live, key=lambda each: (each.sign.weight, each.at))
-        if dead := re.search(r"Worker PID: (\d+)", first.sign.text):  # Its own last words may be relayed after that.
-            first = next(
-                (each for each in live if f"pid={dead[1]}" in each.source and each.sign.weight <= Weight.ERROR), first
-            )
+        first = _last_words(first, live) or first
         if "Aborted" in first.sign.text or "SIGABRT" in first.sign.text or re.search(r"code\s*:? ?-6", first.sign.text):
             first = next((each for each in live if each.sign.rule.kind == "hang" and each.at < first.at), first)
         return self._fault(first), first.sign.weight
@@ -104,7 +103,7 @@ class LogReader:
             line = chunk[start : min(len(chunk) if stop < 0 else stop, start + _LONGEST_LINE)]
             if start in steps and (step := _PROGRESS.search(line, 0, 400)) and step[step.lastindex or 0] != self._step:
                 self._progress, self._step = self._progress + 1, step[step.lastindex or 0]
-                self._relayed = b" pid=" in line[: step.start()]
+                self._stepper = _source(signatures.plain(line[: step.start()]))
                 self._forget_survived()
             if start in starts:
                 self._note(line, chunk, start)
@@ -127,15 +126,18 @@ class LogReader:
             if len(self._found) >= _MOST_REMEMBERED:
                 del self._found[max(self._found.values(), key=lambda each: (each.sign.weight, -each.at)).sign.text]
             before = _lines((self._before + chunk[max(0, start - _CONTEXT) : start])[-_CONTEXT:])
-            source, at = _SOURCE.search(line), self._offset + start
-            evidence = _evidence([*before, line], source[0] if source else None)
-            self._found[sign.text] = _Found(sign, evidence, source[0] if source else "", at, at, self._progress)
+            source, at = _source(line), self._offset + start
+            self._found[sign.text] = _Found(sign, _evidence([*before, line], source), source, at, at, self._progress)
         return self._found[sign.text]
 
     def _forget_survived(self) -> None:
-        """In an async job, one more step may end after the error that dooms it. Ray relays its actors' lines late."""
+        """In an async job, one more step may end after the error that dooms it.
+
+        Ray relays an actor's steps late: after the driver's lines, and even after that actor's own last words.
+        """
         for text, each in list(self._found.items()):
-            if self._progress - each.progress >= (_LATE_STEPS if self._relayed and not each.source else 2):
+            late = not each.source or (each.source == self._stepper and each.sign.rule.kind == "crash")
+            if self._progress - each.progress >= (_LATE_STEPS if self._stepper and late else 2):
                 del self._found[text]
                 if each.sign.weight != Weight.VICTIM and (not self._survived or each.at > self._survived.at + _NEAR):
                     self._survived = each
@@ -168,6 +170,15 @@ def _mattering(found: list[_Found]) -> list[_Found]:
     return [each for each in found if each.at not in spent]
 
 
+def _last_words(death: _Found, found: list[_Found]) -> _Found | None:
+    """Those of the worker whose death Ray reports. They, and the notice that has its pid, may be relayed later."""
+    if not re.search("Worker (PID|exit type):", death.sign.text):
+        return None
+    pids = (match[1] for each in (death, *found) if (match := re.search(r"Worker PID: (\d+)", each.sign.text)))
+    own = re.compile(rf"pid={next(pids, 0)}\b")
+    return next((each for each in found if own.search(each.source) and each.sign.weight <= Weight.ERROR), None)
+
+
 def _unfolded(chunk: bytes) -> bytes:
     chunk = chunk.replace(b"\r", b"\n")
     for mark, spelt in ((b"\\", b"\\n"), (b"#", b"#012")):  # One byte is much quicker to look for.
@@ -183,13 +194,17 @@ def _lines(data: bytes) -> list[str]:
     return [signatures.plain(line) for line in data.split(b"\n") if line.strip()][-120:]
 
 
+def _source(line: str) -> str:
+    return found[0] if (found := _SOURCE.search(line)) else ""
+
+
 def _likeness(line: bytes) -> bytes:
     """Lines that differ only in times, pids and sizes are the same error. An exit code matters."""
     return (line if b"code" in line or b" 50" in line else line.translate(None, _NO_DIGITS))[-1000:]
 
 
-def _evidence(lines: list[str], source: str | None) -> str:
+def _evidence(lines: list[str], source: str) -> str:
     """The last line, with its own process's traceback or with a few lines before it."""
-    own = [line.rstrip()[:400] for line in lines if line.strip() and (source is None or source in line)]
+    own = [line.rstrip()[:400] for line in lines if line.strip() and source in line]
     starts = [place for place, line in enumerate(own) if "Traceback (most recent" in line or "ray::" in line]
     return "\n".join(own[starts[-1] if starts and len(own) - starts[-1] < 60 else -4 :])

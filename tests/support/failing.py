@@ -1,5 +1,6 @@
 """Ray jobs that meet real faults, with nothing to protect them: `python failing.py FAULT`."""
 
+import atexit
 import ctypes
 import os
 import resource
@@ -7,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import ray
@@ -84,6 +86,8 @@ def not_a_number():
 
 def drive(fault):
     ray.init(logging_level="ERROR")
+    if fault == "segfault":
+        atexit.register(linger)
     actor = RolloutManager.remote(fault)
     for rollout_id in range(5):
         if (fault, rollout_id) == ("preempted", 3):
@@ -91,12 +95,19 @@ def drive(fault):
         ray.get(actor.generate.remote(fault, rollout_id), timeout=1 if (fault, rollout_id) == ("frozen", 3) else None)
 
 
+def linger():
+    """Until Ray has relayed the actor's last words to this process's log. By itself it waits half a second."""
+    deadline = time.monotonic() + 60
+    while b"Segmentation fault" not in Path("/proc/self/fd/2").read_bytes() and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
 def frozen():
     time.sleep(3600)
 
 
 FAULTS = {name: value for name, value in globals().items() if getattr(value, "__module__", "") == "__main__"}
-del FAULTS["RolloutManager"], FAULTS["drive"]
+del FAULTS["RolloutManager"], FAULTS["drive"], FAULTS["linger"]
 
 if __name__ == "__main__":
     drive(sys.argv[1])

@@ -1,5 +1,6 @@
 """Reading logs: faults that need a GPU, in their libraries' words, and telling a cause from its victims."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -69,6 +70,23 @@ def test_the_cause_is_named_and_not_its_victims(ending, kind, words, paste):
 
 def test_lines_that_ray_relays_late_do_not_hide_the_drivers_error():
     assert verdict(steps(0, 3) + raised("ValueError: bad batch", "") + steps(3, 6)).cause == "ValueError: bad batch"
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))), ids=str)
+def test_an_actors_last_words_are_found_in_whatever_order_ray_relays_its_streams(order):
+    streams = [
+        "(raylet) A worker died or was killed while executing a task. Worker PID: 7 Worker exit type: SYSTEM_ERROR\n",
+        raised("ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing this task.", "")
+        + "The actor is dead because its worker process has died. Worker exit type: SYSTEM_ERROR\n",
+        "(Trainer pid=7) *** SIGSEGV received at time=1 on cpu 1 ***\n",
+        steps(0, 3),
+    ]
+    assert verdict("".join(streams[place] for place in order)).cause == streams[2].strip()
+
+
+def test_the_death_of_an_actor_that_the_job_went_on_without_is_not_the_cause():
+    log = "(Engine pid=9) *** SIGSEGV received at time=1 on cpu 1 ***\n" + steps(0, 3) + raised("KeyError: 'label'")
+    assert "KeyError" in verdict(log).cause
 
 
 def test_a_log_without_a_cause_says_so():
