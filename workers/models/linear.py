@@ -1,4 +1,4 @@
-"""Float32 linear layers on an x86 CPU, through oneDNN. torch's own choice, MKL, takes up to 1.6 times as long."""
+"""Float32 linear layers on an x86 CPU, with the library and the order of operands that suit it."""
 
 import platform
 from typing import Any
@@ -6,18 +6,20 @@ from typing import Any
 import torch
 
 _FEW_ROWS = 64
+_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+"""torch's own choice, MKL, can take 1.6 times as long as oneDNN. With AVX2 alone it is the faster, by a tenth."""
 
 
 def speed_up(model: torch.nn.Module) -> None:
     """For a model on the CPU. If it is trained, its gradients must have their memory already."""
-    if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
+    if platform.machine() == "x86_64":
         for module in model.modules():
             if type(module) is torch.nn.Linear:
                 module.__class__ = _Linear
 
 
 def _times_transposed(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "") if _ONEDNN else left @ right.t()
 
 
 def _product(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
