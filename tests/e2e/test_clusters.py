@@ -84,7 +84,7 @@ def test_lost_capacity_is_waited_for_until_a_deadline(job, undisturbed, cluster)
     job.release().resume("--address", "local", "trainer.resources={}", "rollout.resources={}").finish_as(undisturbed())
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_node_with_ecc_errors_is_avoided(job, undisturbed, cluster):
     job.script(
         "on_fork",
@@ -121,7 +121,7 @@ def test_a_frozen_worker_on_another_node_is_seen_by_its_agent(job, undisturbed, 
     job.finish_as(undisturbed("trainer.world_size=2"))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_lost_head_that_is_not_ours_is_waited_for(job, undisturbed, cluster):
     job.hold(4).launch("--address", cluster.address)
     job.reach(4)

@@ -93,7 +93,7 @@ def test_cut_streams_are_tried_again_and_then_cost_the_engine_its_place(job, und
     assert job.incidents[1:] == [("engine", "engine", "restart worker")]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_an_engine_that_answers_503_is_passed_over_and_restarted(job, undisturbed):
     job.hold(1).launch("engine.count=2", *QUICK)
     job.reach(1)
@@ -135,7 +135,7 @@ def test_a_cut_between_ranks_forms_the_group_again(job, undisturbed):
     assert job.incidents == [("trainer", "connection", "retry")]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_without_determinism_a_broken_generation_goes_on_from_its_last_token(job):
     job.script(
         "on_fork",

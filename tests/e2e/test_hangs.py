@@ -60,7 +60,7 @@ def test_a_frozen_rank_is_blamed_and_not_the_one_that_waits(job, undisturbed):
         pytest.param("engine", "aiohttp.web", "Request", "read", marks=pytest.mark.extended),
         pytest.param("trainer_actor", "workers.trainers.snapshot", "Slot", "save", marks=pytest.mark.extended),
         pytest.param("rollout", "workers.data.corpus", "Prompts", "__getitem__", marks=pytest.mark.extended),
-        ("supervisor", "orchestrator.trends", "Trends", "leakers"),
+        pytest.param("supervisor", "orchestrator.trends", "Trends", "leakers", marks=pytest.mark.extended),
     ],
 )
 @pytest.mark.slow

@@ -119,7 +119,7 @@ def test_with_no_whole_checkpoint_it_never_starts_over_silently(finished, undist
     job.resume("--from", "0", f"rollout.num_rollout={ROLLOUTS}").finish_as(undisturbed())
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_going_back_starts_a_new_lineage(finished, undisturbed):
     job = finished
     job.resume("--from", "7").finish_as(undisturbed())
@@ -168,7 +168,7 @@ def test_a_change_of_meaning_is_refused_by_name(finished, change, named):
     assert {path: path.read_bytes() for path in finished.layout.root.rglob("*.*") if path.is_file()} == before
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_damage_to_a_live_journal_stops_the_run_and_deletes_nothing(job):
     job.hold(4).launch()
     job.reach(4)

@@ -85,7 +85,7 @@ def test_a_judge_that_is_down_for_a_while_is_waited_for(job, undisturbed):
     assert job.incidents == [("reward", "sample", "retry")]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_killed_reward_processes_spend_no_budget(job, undisturbed):
     job.script(
         "twist",

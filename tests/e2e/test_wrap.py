@@ -77,7 +77,7 @@ def test_a_freeze_a_stall_among_pings_and_an_early_exit_are_faults(job, cluster)
     assert strays(cluster) == [] and cluster.holds_nothing()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_an_async_jobs_position_is_mended_and_a_checkpoint_that_will_not_load_is_passed_over(job):
     job.program = shutil.copy(job.program, job.home / "train_async.py")
     job.traps(train_6=DIE, load_5_always="raise RuntimeError('PytorchStreamReader failed reading zip archive')")

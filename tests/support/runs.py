@@ -115,12 +115,13 @@ class Job:
         """How often each sample was scored."""
         return collections.Counter(map(int, (self.control / "calls").read_text().split()))
 
-    def wait_for(self, condition):
+    def wait_for(self, condition, rest=0.0):
         deadline = time.monotonic() + PATIENCE
         for view in self.target.views():
             if condition(view):
                 return view
             assert time.monotonic() < deadline, f"waited in vain:\n{self.output}"
+            time.sleep(rest)
         raise AssertionError(f"the launcher exited with {self.target.launcher.returncode}:\n{self.output}")
 
     def hold(self, rollout_id):
@@ -139,7 +140,7 @@ class Job:
             there = view.state == "running" and view.trained == rollout_id and held.exists()
             return there and _whole(view, external=self.state.settings["engine.urls"])
 
-        return self.wait_for(is_there)
+        return self.wait_for(is_there, rest=0.08)  # It will stay there, and looking takes the run's CPU.
 
     def release(self):
         (self.control / "hold").unlink(missing_ok=True)
