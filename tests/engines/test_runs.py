@@ -184,7 +184,6 @@ def generates(server):
         return httpx.get(f"{server.url}/health_generate", trust_env=False).is_success
 
 
-@pytest.mark.extended
 def test_external_servers_go_out_of_service_and_come_back_but_are_never_killed(job, assets):
     def version(server):
         answer = httpx.get(f"{server.url}/model_info", headers={"Authorization": f"Bearer {key}"}, trust_env=False)
