@@ -99,8 +99,8 @@ def _sketch(folder: Path) -> Iterator[bytes]:
 
 def _fetch(name: str, revision: str | None, *, weights: bool = True) -> Path:
     """The cached copy if it is whole, so that nothing leaves the machine. Otherwise a download."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+    from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError
 
     try:
         cached = try_to_load_from_cache(name, "config.json", revision=revision)
@@ -109,8 +109,11 @@ def _fetch(name: str, revision: str | None, *, weights: bool = True) -> Path:
             if _has_weights(folder) and any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model")):
                 return folder
         ignored = ["*/*"] if weights else ["*/*", *_WEIGHTS]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADS, ignore_patterns=ignored))
+        # The commit that the files come from. A caching mirror's API may name another, which it cannot list.
+        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+        return Path(snapshot_download(name, revision=commit, allow_patterns=_DOWNLOADS, ignore_patterns=ignored))
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
-        kind = Refusal if isinstance(error, RepositoryNotFoundError | HFValidationError) else HubUnreachable
+        absent = isinstance(error, RepositoryNotFoundError | EntryNotFoundError | HFValidationError)
+        kind = Refusal if absent and not isinstance(error, FileNotFoundError) else HubUnreachable  # Not in the cache.
         raise kind(f"The model {name} is not a folder here, and could not be had from the hub: {reason}") from error
