@@ -9,7 +9,6 @@ import re
 import socket
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import httpx
@@ -17,6 +16,7 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from tests.support.runs import ROLLOUTS, until
+from tests.support.serving import serving
 
 ROOT = Path(__file__).parents[2]
 BIN = ROOT / ".engines/prometheus/usr/bin"
@@ -66,11 +66,9 @@ def hook(job):
             self.send_response(503 if len(bodies) == 1 else 200)
             self.end_headers()
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        job.env |= {"SLIME_RUN_WEBHOOK": f"http://127.0.0.1:{server.server_port}/T0KEN", "NO_PROXY": "127.0.0.1"}
+    with serving(Handler) as url:
+        job.env |= {"SLIME_RUN_WEBHOOK": f"{url}/T0KEN", "NO_PROXY": "127.0.0.1"}
         yield bodies
-        server.shutdown()
 
 
 class Page(html.parser.HTMLParser):

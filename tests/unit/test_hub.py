@@ -6,9 +6,11 @@ import json
 import os
 import subprocess
 import sys
-import threading
+import types
 
 import pytest
+
+from tests.support.serving import serving
 
 COMMIT, STALE = "a" * 40, "b" * 40
 FIND = """
@@ -29,10 +31,11 @@ def hub(assets):
     pages = {f"/our/model/resolve/{at}/{name}": body for name, body in files.items() for at in ("main", COMMIT)}
     pages[f"/api/models/our/model/tree/{COMMIT}"] = json.dumps(tree).encode()
     pages["/api/models/our/model/revision/main"] = json.dumps({"id": "our/model", "sha": STALE}).encode()
+    asked = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
-            self.server.asked.append(path := self.path.partition("?")[0])
+            asked.append(path := self.path.partition("?")[0])
             body = pages.get(path, b"")
             self.send_response(200 if body else 404)
             headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
@@ -44,15 +47,12 @@ def hub(assets):
         def do_GET(self):
             self.wfile.write(self.do_HEAD())
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked = []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+    with serving(Handler) as url:
+        yield types.SimpleNamespace(url=url, asked=asked)
 
 
 def find(name, hub, cache, **env):
-    env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(cache), "HF_HUB_CACHE": str(cache)}
+    env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(cache), "HF_HUB_CACHE": str(cache)}
     return subprocess.check_output([sys.executable, "-c", FIND, name], env=os.environ | env, text=True).strip()
 
 

@@ -1,6 +1,5 @@
 """The built-in rewards, and what plug-ins may return and set."""
 
-import contextlib
 import http.server
 import json
 import threading
@@ -14,6 +13,7 @@ from hypothesis import strategies as st
 from health.diagnosis import of_exception
 from orchestrator import config as configs
 from orchestrator import slime_flags
+from tests.support.serving import serving
 from workers import attributes
 from workers.rewards import built_in
 from workers.rewards.config import RewardConfig
@@ -81,7 +81,6 @@ def scorer(**settings):
     return Scorer(slime_flags.plugin_host(config, None, 512), None)
 
 
-@contextlib.contextmanager
 def judge(answer):
     """A reward server. `answer` goes from the request's path and body to a status and a reply."""
 
@@ -95,10 +94,7 @@ def judge(answer):
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    return serving(Handler)
 
 
 def test_remote_rm_has_slimes_request_and_reply_and_shows_no_key(monkeypatch):
