@@ -100,7 +100,12 @@ def _sketch(folder: Path) -> Iterator[bytes]:
 def _fetch(name: str, revision: str | None, *, weights: bool = True) -> Path:
     """The cached copy if it is whole, so that nothing leaves the machine. Otherwise a download."""
     from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError
+    from huggingface_hub.errors import (
+        EntryNotFoundError,
+        HFValidationError,
+        LocalEntryNotFoundError,
+        RepositoryNotFoundError,
+    )
 
     try:
         cached = try_to_load_from_cache(name, "config.json", revision=revision)
@@ -115,5 +120,6 @@ def _fetch(name: str, revision: str | None, *, weights: bool = True) -> Path:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         absent = isinstance(error, RepositoryNotFoundError | EntryNotFoundError | HFValidationError)
-        kind = Refusal if absent and not isinstance(error, FileNotFoundError) else HubUnreachable  # Not in the cache.
+        uncached = isinstance(error, LocalEntryNotFoundError)  # Raised when the hub gave no answer.
+        kind = Refusal if absent and not uncached else HubUnreachable
         raise kind(f"The model {name} is not a folder here, and could not be had from the hub: {reason}") from error
